@@ -1,0 +1,51 @@
+"""Pages may show a price that is seconds old. Charging one is another matter."""
+
+from decimal import Decimal
+
+from django.core.exceptions import ValidationError
+from django.db import transaction
+from django.db.models import F
+
+from django_cachecontract import bypass
+from testproject.shop.models import Coupon, Order, OrderLine, Product
+
+
+def find_coupon(code: str) -> Coupon | None:
+    code = code.strip().upper()
+    if not (code and code.isprintable()):
+        return None
+    try:
+        coupon = Coupon.cached.by_code.get(code)
+    except Coupon.DoesNotExist:
+        return None
+    return coupon if coupon.active else None
+
+
+@transaction.atomic
+def place_order(
+    product_id: int, *, quantity: int, price_shown: Decimal, email: str, coupon_code: str = ""
+) -> Order:
+    with bypass():
+        product = Product.cached.by_id.get(product_id)
+        coupon = find_coupon(coupon_code)
+
+    if coupon_code and coupon is None:
+        raise ValidationError("That coupon is not valid.")
+    if product.price != price_shown:
+        raise ValidationError(f"The price has changed to ${product.price}. Nothing was ordered.")
+    # The update checks the stock again, since another order may have come in after the read.
+    available = Product.objects.filter(pk=product.pk, active=True, stock__gte=quantity)
+    if product.stock < quantity or not available.update(stock=F("stock") - quantity):
+        raise ValidationError("There are not that many in stock.")
+
+    total = product.price * quantity
+    order = Order.objects.create(
+        shop_id=product.shop_id,
+        email=email,
+        coupon=coupon,
+        total=coupon.apply(total) if coupon else total,
+    )
+    OrderLine.objects.create(
+        order=order, product=product, quantity=quantity, unit_price=product.price
+    )
+    return order

@@ -1,0 +1,1 @@
+"""What `manage.py demo` does: seed the shops, play traffic, and report on it."""

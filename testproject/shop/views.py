@@ -1,0 +1,110 @@
+"""No view filters by shop: the middleware gives each cached read the request's tenant."""
+
+from functools import wraps
+
+from django.core.exceptions import ObjectDoesNotExist, ValidationError
+from django.http import Http404
+from django.shortcuts import redirect, render
+from django.views.decorators.http import require_POST
+
+from testproject.shop import checkout, tenancy
+from testproject.shop.forms import CheckoutForm, ReviewForm
+from testproject.shop.models import Category, Order, OrderLine, Product, Review, Shop
+
+
+def shop_view(view):
+    """Answer 404 when the shop, or anything that the view looks up, does not exist."""
+
+    @wraps(view)
+    def wrapper(request, shop, **kwargs):
+        if tenancy.from_request(request) is None:
+            raise Http404("No such shop.")
+        try:
+            return view(request, **kwargs)
+        except ObjectDoesNotExist as error:
+            raise Http404 from error
+
+    return wrapper
+
+
+def directory(request):
+    return render(request, "shop/directory.html", {"shops": Shop.cached.directory.get()})
+
+
+@shop_view
+def home(request):
+    return _page(request, "home", products=Product.cached.featured.get())
+
+
+@shop_view
+def category(request, slug):
+    category = Category.cached.by_slug.get(slug)
+    products = Product.cached.in_category.get(category)
+    return _page(request, "category", category=category, products=products)
+
+
+@shop_view
+def product(request, sku):
+    return _product_page(request, _on_sale(sku))
+
+
+@require_POST
+@shop_view
+def buy(request, sku):
+    product = _on_sale(sku)
+    form = CheckoutForm(request.POST)
+    if form.is_valid():
+        try:
+            order = checkout.place_order(product.pk, **form.cleaned_data)
+        except ValidationError as error:
+            form.add_error(None, error)
+        else:
+            return redirect("shop:order", request.shop.slug, order.reference)
+    return _product_page(request, product, rejected=form)
+
+
+@require_POST
+@shop_view
+def review(request, sku):
+    product = _on_sale(sku)
+    form = ReviewForm(request.POST, instance=Review(shop=request.shop, product=product))
+    if not form.is_valid():
+        return _product_page(request, product, rejected=form)
+    form.save()
+    return redirect("shop:product", request.shop.slug, sku)
+
+
+@shop_view
+def order(request, reference):
+    order = Order.cached.by_reference.get(reference)
+    lines = OrderLine.cached.of_order.get(order)
+    products = Product.cached.by_id.get_many([line.product_id for line in lines])
+    lines = [(line, products.get(line.product_id)) for line in lines]
+    return _page(request, "order", order=order, lines=lines)
+
+
+def _on_sale(sku):
+    product = Product.cached.by_sku.get(sku)
+    if not product.active:
+        raise Http404("No longer sold.")
+    return product
+
+
+def _product_page(request, product, rejected=None):
+    neighbours = Product.cached.in_category.get(product.category_id)
+    return _page(
+        request,
+        "product",
+        status=400 if rejected else 200,
+        rejected=rejected,
+        product=product,
+        coupon=checkout.find_coupon(request.GET.get("coupon", "")),
+        rating=Review.cached.rating.get(product),
+        reviews=Review.cached.newest.get(product),
+        products=[other for other in neighbours if other != product][:4],
+    )
+
+
+def _page(request, template, status=200, **context):
+    context |= {"shop": request.shop, "menu": Category.cached.menu.get()}
+    return render(request, f"shop/{template}.html", context, status=status)
