@@ -21,6 +21,7 @@ INSTALLED_APPS = [
     "django.contrib.staticfiles",
     "django_cachecontract",
     "testproject.shop",
+    "testproject.benchmark",
 ]
 
 MIDDLEWARE = [

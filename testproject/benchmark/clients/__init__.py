@@ -1,0 +1,1 @@
+"""How an application reads and invalidates, on each system."""

@@ -1,0 +1,1 @@
+"""The app under measurement. Only workers install it."""
