@@ -20,6 +20,7 @@ INSTALLED_APPS = [
     "django.contrib.sessions",
     "django.contrib.staticfiles",
     "django_cachecontract",
+    "testproject.benchmark",
     "testproject.shop",
     "testproject.benchmark",
 ]
