@@ -37,6 +37,8 @@ class Databases:
                 cursor.execute(statement)
             for table in self.tables[name]:
                 cursor.execute(f"DELETE FROM {table}")
+            # As pruning would have it. Otherwise followers take the missing rows for a restore.
+            cursor.execute("UPDATE cachecontract_log SET pruned_through = last_batch")
 
 
 class SQLiteDatabases(Databases):

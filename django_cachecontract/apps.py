@@ -1,0 +1,13 @@
+from django.apps import AppConfig
+
+
+class CacheContractConfig(AppConfig):
+    name = "django_cachecontract"
+    label = "cachecontract"
+    verbose_name = "Cache contracts"
+    default_auto_field = "django.db.models.BigAutoField"
+
+    def ready(self) -> None:
+        from . import checks, receivers  # noqa: F401
+
+        receivers.connect(self)

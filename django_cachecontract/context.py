@@ -1,0 +1,181 @@
+"""What surrounds a read: its scope, its tenant, and whether caching is bypassed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar, Token
+from functools import wraps
+from inspect import iscoroutinefunction
+from itertools import count
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
+
+from .declarations import registry
+
+if TYPE_CHECKING:
+    from django.http import HttpRequest
+
+    from .declarations.terms import Contract
+
+#: Orders events within the process, such as a scope's start and a freshness check.
+next_ticket = count(1).__next__
+
+MAX_REMEMBERED_WRITES = 50_000
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class LazyTenant:
+    """A tenant that is worked out when a read first needs it."""
+
+    __slots__ = ("_find", "id")
+
+    def __init__(self, find: Callable[[], object]) -> None:
+        self._find = find
+        self.id: object = None
+
+    def resolve(self) -> object:
+        # "No tenant" isn't remembered: authentication may happen later in the request.
+        if self.id is None:
+            # While the resolver runs there is no tenant, so it can read SHARED contracts only.
+            with tenant(None):
+                self.id = registry.tenant_id(self._find())
+        return self.id
+
+
+class Observer(Protocol):
+    def contract_used(self, contract: Contract, tenant_id: object, per_schema: bool) -> None:
+        """Called before a scope first reads a contract for a tenant. Raising stops the read."""
+
+
+class Scope:
+    """One unit of work: one freshness check, one memo."""
+
+    __slots__ = (
+        "accesses", "memo_room", "observer", "parent", "request", "ticket", "user", "written",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        parent: Scope | None = None,
+        request: HttpRequest | None = None,
+        observer: Observer | None = None,
+        user: object = None,
+    ) -> None:
+        self.ticket = next_ticket()
+        self.parent = parent
+        self.request: HttpRequest | None = request or (parent.request if parent else None)
+        self.observer: Observer | None = observer or (parent.observer if parent else None)
+        self.user: object = parent.user if parent and user is None else user
+        #: The read path's state for each contract and tenant, with the memo.
+        self.accesses: dict[object, Any] = {}
+        self.memo_room = 16 * 2**20
+        #: Names that this scope's own commits invalidated. None when there are too many.
+        self.written: set[bytes] | None = set()
+
+    def note_written(self, names: Collection[bytes]) -> None:
+        if self.written is not None:
+            self.written.update(names)
+            if len(self.written) > MAX_REMEMBERED_WRITES:
+                self.written = None
+        if self.parent:
+            self.parent.note_written(names)
+
+    def wrote_any(self, names: Collection[bytes]) -> bool:
+        if self.written is None or not self.written.isdisjoint(names):
+            return True
+        return self.parent is not None and self.parent.wrote_any(names)
+
+
+current_scope: ContextVar[Scope | None] = ContextVar("cachecontract_scope", default=None)
+current_tenant: ContextVar[object] = ContextVar("cachecontract_tenant", default=None)
+bypassing: ContextVar[bool] = ContextVar("cachecontract_bypass", default=False)
+
+
+class _Setting:
+    """Sets a context variable for a ``with`` block, or for each call of a function."""
+
+    __slots__ = ("_argument", "_tokens")
+    variable: ContextVar[Any]
+
+    def __init__(self, argument: object) -> None:
+        self._argument = argument
+        self._tokens: list[Token[Any]] = []
+
+    def value(self) -> object:
+        return self._argument
+
+    def __enter__(self) -> None:
+        self._tokens.append(self.variable.set(self.value()))
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.variable.reset(self._tokens.pop())
+
+    @contextmanager
+    def _for_one_call(self) -> Iterator[None]:
+        token = self.variable.set(self.value())
+        try:
+            yield
+        finally:
+            self.variable.reset(token)
+
+    def __call__(self, function: Function) -> Function:
+        async def awaited(*args: Any, **kwargs: Any) -> Any:
+            with self._for_one_call():
+                return await function(*args, **kwargs)
+
+        called = self._for_one_call()(function)
+        return cast(Function, wraps(function)(awaited) if iscoroutinefunction(function) else called)
+
+
+class tenant(_Setting):
+    """Read as this tenant, given as an instance or its primary key. None means no tenant."""
+
+    __slots__ = ()
+    variable = current_tenant
+
+    def __init__(self, id: object) -> None:
+        super().__init__(id)
+
+    def value(self) -> object:
+        return registry.tenant_id(self._argument)
+
+
+class scope(_Setting):
+    """One unit of work. ``user`` serves ``vary="user"`` where there is no request."""
+
+    __slots__ = ()
+    variable = current_scope
+
+    def __init__(self, *, user: object = None) -> None:
+        super().__init__(user)
+
+    def value(self) -> Scope:
+        return Scope(current_scope.get(), user=self._argument)
+
+
+class bypass(_Setting):
+    """Send cached reads to the database, and get ordinary instances."""
+
+    __slots__ = ()
+    variable = bypassing
+
+    def __init__(self) -> None:
+        super().__init__(True)
+
+
+@contextmanager
+def detached(tenant_id: object) -> Iterator[None]:
+    """A scope for our own reads, which are no part of the request or task that they happen in."""
+    outer_scope, outer_bypass = current_scope.set(Scope()), bypassing.set(False)
+    try:
+        with tenant(tenant_id):
+            yield
+    finally:
+        bypassing.reset(outer_bypass)
+        current_scope.reset(outer_scope)
+
+
+def active_tenant() -> object:
+    """The current tenant's id, or None. May call the tenant resolver."""
+    found = current_tenant.get()
+    return found.resolve() if isinstance(found, LazyTenant) else found

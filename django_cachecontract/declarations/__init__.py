@@ -1,0 +1,1 @@
+"""What users declare, and what follows from it. Nothing here does I/O."""

@@ -1,0 +1,168 @@
+"""A contract prepared for one kind of database: its SQL, compiled once, and its dependencies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import or_
+from types import CodeType
+from typing import Any
+
+from django.db import models
+from django.db.models import Q, QuerySet, Window
+from django.db.models.functions import RowNumber
+
+from ..internals.connections import Connection
+from ..internals.queries import Column, Compiled, Parameter, Sql, last_condition
+from . import registry
+from .changes import name_of
+from .dependencies import Dependencies
+from .keys import KeyField
+from .model_terms import MAX_LIST_ROWS, ModelContract
+from .tables import has_one_spelling
+from .terms import Contract
+
+Key = tuple[Any, ...]
+MAX_LINKED_ROWS = 200
+
+
+class Plan:
+    """What every kind of contract needs for a load."""
+
+    def __init__(self, contract: Contract, connection: Connection) -> None:
+        self.contract = contract
+        self.dependencies = Dependencies(contract, connection)
+        self.watches = self.dependencies.watches
+        #: Differs between releases whose entries must not be mixed.
+        self.shape = name_of(contract.version, *sorted(watch.id for watch in self.watches))
+        self._tenant_field = registry.tenant_field() if contract.scoped else None
+
+    def parameters(self, connection: Connection, tenant: object, key: Key) -> list[Any]:
+        """The tenant and the key, as the database takes them."""
+        return [_for_database(self._tenant_field, tenant, connection)]
+
+
+class QueryPlan(Plan):
+    contract: ModelContract
+
+    def __init__(self, contract: ModelContract, connection: Connection) -> None:
+        super().__init__(contract, connection)
+        self._by_nulls: dict[tuple[bool, ...], tuple[Compiled, list[Any]]] = {}
+        self._probes: dict[tuple[Column, tuple[bool, ...]], Sql] = {}
+        self.query, conditions = self._compiled(connection, (False,) * len(contract.key_fields))
+        columns: list[Column | None] = [self.query.column_of(c) for c in conditions]
+        self.dependencies.add_query(contract, self.query, [None] * (not contract.scoped) + columns)
+        self.watches = self.dependencies.watches
+        key_columns = columns[contract.scoped :]
+        #: Where the key is in a result row, for sorting a batch's rows by key.
+        self.key_places = [self.query.place_of(column) for column in key_columns if column]
+        self.keys_have_one_spelling = all(
+            has_one_spelling(part.field, connection) for part in contract.key_fields
+        )
+        held = [
+            f"{f.attname}:{f.db_type(connection)}" for f in contract.model._meta.concrete_fields
+        ]
+        self.shape = name_of(
+            self.shape.hex(),
+            self.query.sql.text,
+            repr(self.query.sql.params) if contract.declaration.manager is None else None,
+            fingerprint(contract.loader),
+            *held,
+        )
+
+    def parameters(self, connection: Connection, tenant: object, key: Key) -> list[Any]:
+        values = super().parameters(connection, tenant, key)
+        for part, value in zip(self.contract.key_fields, key, strict=True):
+            values.append(_for_database(part, value, connection))
+        return values
+
+    def one(self, connection: Connection, parameters: Sequence[Any]) -> Sql:
+        return self._compiled(connection, _nulls(parameters))[0].sql
+
+    def probe(self, connection: Connection, parameters: Sequence[Any], column: Column) -> Sql:
+        """SQL for a column's values in the key's rows, those that the condition hides included."""
+        nulls = _nulls(parameters)
+        if (column, nulls) not in self._probes:
+            query, conditions = self._compiled(connection, nulls)
+            self._probes[column, nulls] = query.distinct(column, conditions, MAX_LINKED_ROWS + 1)
+        return self._probes[column, nulls]
+
+    def many(self, connection: Connection, tenant: object, keys: Sequence[Key]) -> Sql:
+        contract = self.contract
+        names = [part.field.attname for part in contract.key_fields]
+        if len(names) == 1 and (None,) not in keys:
+            wanted = Q((f"{names[0]}__in", [key[0] for key in keys]))
+        else:
+            wanted = reduce(or_, (Q(*zip(names, key, strict=True)) for key in keys))
+        rows = contract.shaped(rows_of(contract, tenant).filter(wanted))
+        if contract.is_list:
+            position = Window(RowNumber(), partition_by=names, order_by=list(contract.order_by))
+            rows = rows.alias(cc_position=position).filter(cc_position__lte=row_limit(contract))
+        return Compiled(rows, connection).sql
+
+    def _compiled(
+        self, connection: Connection, nulls: tuple[bool, ...]
+    ) -> tuple[Compiled, list[Any]]:
+        contract = self.contract
+        # A manager's filters may hold values of the moment, so it is asked on every load.
+        if nulls in self._by_nulls and contract.declaration.manager is None:
+            return self._by_nulls[nulls]
+        filters: list[tuple[str, Any]] = []
+        if self._tenant_field:
+            filters.append((contract.tenant_lookup, Parameter(0, self._tenant_field.target)))
+        for index, (part, null) in enumerate(zip(contract.key_fields, nulls, strict=True), 1):
+            filters.append((part.field.attname, None if null else Parameter(index, part.target)))
+        rows, conditions = contract.all_rows(), []
+        for lookup in filters:
+            rows = rows.filter(Q(lookup))
+            conditions.append(last_condition(rows))
+        rows = contract.shaped(rows)
+        if not contract.loader:
+            rows = rows[: row_limit(contract)]
+        self._by_nulls[nulls] = result = (Compiled(rows, connection), conditions)
+        return result
+
+
+def plan_for(contract: Contract, connection: Connection) -> Plan:
+    if isinstance(contract, ModelContract):
+        return QueryPlan(contract, connection)
+    return Plan(contract, connection)
+
+
+def rows_of(contract: ModelContract, tenant: object, key: Key = ()) -> QuerySet[Any]:
+    """The tenant's rows with this key, or all of the tenant's rows, before the condition."""
+    lookups = [(part.field.attname, v) for part, v in zip(contract.key_fields, key, strict=False)]
+    if contract.scoped:
+        lookups.insert(0, (contract.tenant_lookup, tenant))
+    return contract.all_rows().filter(Q(*lookups))
+
+
+def row_limit(contract: ModelContract) -> int:
+    """One more row than is allowed shows that there are too many."""
+    return 2 if contract.is_row else contract.limit or MAX_LIST_ROWS + 1
+
+
+def fingerprint(function: Callable[..., object] | None) -> str:
+    """Changes when the function's own code does. It can't see the code that it calls."""
+
+    def describe(code: object) -> object:
+        if isinstance(code, frozenset):
+            return sorted(map(repr, code))
+        if isinstance(code, CodeType):
+            return code.co_code, code.co_names, [describe(const) for const in code.co_consts]
+        return code
+
+    return repr(describe(getattr(function, "__code__", None)))
+
+
+def _nulls(parameters: Sequence[Any]) -> tuple[bool, ...]:
+    return tuple([value is None for value in parameters[1:]])
+
+
+def _for_database(part: KeyField | None, value: Any, connection: Connection) -> Any:
+    if part is None or value is None:
+        return None
+    if type(value) is int and isinstance(part.target, models.IntegerField) and part.clean_type:
+        # SQLite refuses integers that are this large. As floats they match no row anywhere.
+        return value if -(2**63) <= value < 2**64 - 2**63 * (connection.vendor != "mysql") else 1e30
+    return part.target.get_db_prep_value(value, connection)

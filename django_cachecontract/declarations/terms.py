@@ -1,0 +1,133 @@
+"""A declaration with its defaults applied and its terms validated."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+from django.apps import apps
+from django.db.models import Model
+
+from ..conf import config, positive_number, suggest
+from ..exceptions import InvalidContract
+from .contracts import SHARED, Declaration, Vary
+
+DEFAULT_TTL = 300.0
+DEFAULT_NEGATIVE_TTL = 30.0
+DEFAULT_MAX_BYTES = 2**20
+DEFAULTABLE = [f.name for f in fields(Declaration) if f.name not in {"name", "depends"}]
+
+
+def as_tuple(value: Any) -> tuple[Any, ...]:
+    if value is None:
+        return ()
+    return tuple(value) if isinstance(value, list | tuple) else (value,)
+
+
+class Contract:
+    """The terms that every kind of contract has. Raises ``InvalidContract`` at the first mistake."""
+
+    #: None for a contract that caches something other than a model's rows.
+    model: type[Model] | None = None
+
+    def __init__(self, declaration: Declaration, label: str) -> None:
+        self.declaration = declaration
+        self.label = label
+        self.name = declaration.name
+        self.tenant = self._decision("tenant", "the field that leads to the tenant, or SHARED")
+        self.scoped = self.tenant is not SHARED
+        self.owner = str(self._decision("owner", "the team that answers for this cache"))
+        self._decision("max_stale", "the seconds for which a replaced value may be served")
+        self.max_stale = self._number("max_stale", 0)
+        self.ttl = self._number("ttl", DEFAULT_TTL)
+        self.negative_ttl = min(self.ttl, self._number("negative_ttl", DEFAULT_NEGATIVE_TTL))
+        self.max_bytes = int(self._number("max_bytes", DEFAULT_MAX_BYTES))
+        self.hit_rate_target = self._number("hit_rate_target", 0) or None
+        if self.hit_rate_target and self.hit_rate_target > 1:
+            raise self.mistake("E005", "has a hit_rate_target above 1", "Write 90% as 0.9.")
+        self.version = str(self._term("version") or 1)
+        self.approved_by: str | None = str(self._term("approved_by") or "").strip() or None
+        self.outside_writers = self._flag("outside_writers")
+        self.refresh_ahead = self._flag("refresh_ahead")
+        self.stale_if_error = self._flag("stale_if_error")
+        self.stale_while_revalidate = self._flag("stale_while_revalidate")
+        self.vary: tuple[Vary, ...] = tuple(map(self._vary, as_tuple(self._term("vary"))))
+        #: Other models that are read, each with its tenant field if only that tenant's rows are.
+        self.depends: dict[type[Model], str | None] = self._depends()
+        #: Whether the result can change with no write, so that only expiry bounds it.
+        self.changes_with_time = False
+        self.sensitive = False
+        if self._flag("sensitive"):
+            self.treat_as_sensitive("is sensitive")
+
+    def __repr__(self) -> str:
+        return f"<{type(self.declaration).__name__} {self.label}>"
+
+    def identify(self, key: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """The key in its one spelling, and its id: the same in plain numbers and text."""
+        raise NotImplementedError
+
+    def mistake(self, check_id: str, what: str, hint: str) -> InvalidContract:
+        return InvalidContract(check_id, f"{self.label} {what}.", hint)
+
+    def treat_as_sensitive(self, why: str) -> None:
+        if not self.approved_by:
+            hint = "If data that decides access or money must be cached, set approved_by."
+            raise self.mistake("E008", f"{why}, and nobody approved caching it", hint)
+        if self.declaration.stale_if_error or self.declaration.stale_while_revalidate:
+            hint = "Remove stale_if_error and stale_while_revalidate."
+            raise self.mistake("E009", f"{why}, so it can't serve stale values", hint)
+        self.sensitive = True
+        self.stale_if_error = self.stale_while_revalidate = False
+
+    def _term(self, name: str) -> Any:
+        value = getattr(self.declaration, name)
+        return config().DEFAULTS.get(name) if value is None else value
+
+    def _decision(self, name: str, meaning: str) -> Any:
+        value = self._term(name)
+        if value is None or not str(value).strip():
+            hint = f"Set {name} to {meaning}, here or in CACHECONTRACT['DEFAULTS']."
+            raise self.mistake("E004", f"has no {name}", hint)
+        return value
+
+    def _number(self, name: str, default: float) -> float:
+        value = self._term(name)
+        if value is None:
+            return default
+        if name == "negative_ttl" and not value:
+            return 0
+        if number := positive_number(value):
+            return number
+        hint = "Give a positive number. Durations are seconds or a timedelta."
+        raise self.mistake("E005", f"has {name}={value!r}", hint)
+
+    def _flag(self, name: str) -> bool:
+        value = self._term(name)
+        if value not in (None, True, False):
+            raise self.mistake("E005", f"has {name}={value!r}", "Give True or False.")
+        return bool(value)
+
+    def _vary(self, by: Any) -> Vary:
+        if callable(by):
+            return by  # type: ignore[no-any-return]
+        if str(by).lower() in ("user", "locale"):
+            return str(by).lower()
+        raise self.mistake("E005", f"varies by {by!r}", "Give 'user', 'locale' or a function.")
+
+    def _depends(self) -> dict[type[Model], str | None]:
+        given = self.declaration.depends
+        named = given if isinstance(given, Mapping) else dict.fromkeys(as_tuple(given))
+        return {self._find_model(reference): field for reference, field in named.items()}
+
+    def _find_model(self, reference: Any) -> type[Model]:
+        if isinstance(reference, type) and issubclass(reference, Model):
+            return reference
+        known = {m._meta.label: m for m in apps.get_models(include_auto_created=True)}
+        own_app = self.label.partition(".")[0]
+        for label, model in known.items():
+            if label.lower() in (str(reference).lower(), f"{own_app}.{reference}".lower()):
+                return model
+        what = f"depends on {reference!r}, which isn't a model"
+        raise self.mistake("E010", what, suggest(reference, list(known)))

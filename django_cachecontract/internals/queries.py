@@ -1,0 +1,186 @@
+"""Compiles a queryset, and describes its joins and columns in plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.models import Expression, Field, Model, QuerySet
+from django.db.models.expressions import Col, ColPairs
+
+
+class Parameter(Expression):
+    """A place in compiled SQL that is filled on each run."""
+
+    def __init__(self, index: int, output_field: Field[Any, Any]) -> None:
+        super().__init__(output_field)
+        self.index = index
+
+    def __repr__(self) -> str:
+        return f"Parameter({self.index})"
+
+    def as_sql(self, compiler: Any, connection: Any) -> tuple[str, Any]:
+        return "%s", (self,)
+
+
+@dataclass(frozen=True)
+class Sql:
+    text: str
+    params: tuple[Any, ...]
+
+    def bind(self, values: Sequence[Any]) -> list[Any]:
+        return [values[p.index] if type(p) is Parameter else p for p in self.params]
+
+
+@dataclass(frozen=True)
+class Column:
+    alias: str
+    field: Field[Any, Any]
+
+    @property
+    def name(self) -> str:
+        return str(self.field.column).lower()
+
+
+@dataclass(frozen=True)
+class Join:
+    alias: str
+    model: type[Model]
+    #: Pairs of the parent's column and this table's. Empty for the first table.
+    on: tuple[tuple[Column, Column], ...]
+    #: Joined only to be selected: it can't change which rows come back, or their order.
+    only_selected: bool
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Where one model's columns are in a result row."""
+
+    model: type[Model]
+    places: dict[str, int]
+    attach: Callable[[Model, Model | None], None] | None
+    related: tuple[Selection, ...]
+
+
+def last_condition(queryset: QuerySet[Any]) -> Any:
+    """The lookup that the last ``filter()`` added."""
+    return queryset.query.where.children[-1]
+
+
+class Compiled:
+    def __init__(self, queryset: QuerySet[Any], connection: BaseDatabaseWrapper) -> None:
+        self._query: Any = queryset.query.chain()
+        self._connection = connection
+        self._compiler: Any = self._query.get_compiler(connection=connection, elide_empty=False)
+        text, params = self._compiler.as_sql()
+        self.sql = Sql(text, tuple(params))
+        self._selected: list[Any] = []
+        for expression, *_ in self._compiler.select[: self._compiler.col_count]:
+            pairs = isinstance(expression, ColPairs)
+            self._selected += expression.get_cols() if pairs else [expression]
+        self._queryset = queryset
+
+    @property
+    def width(self) -> int:
+        return len(self._selected)
+
+    def place_of(self, column: Column) -> int | None:
+        for place, selected in enumerate(self._selected):
+            if isinstance(selected, Col) and Column(selected.alias, selected.target) == column:
+                return place
+        return None
+
+    def column_of(self, condition: Any) -> Column:
+        return Column(condition.lhs.alias, condition.lhs.target)
+
+    def joins(self) -> list[Join]:
+        """The tables in the FROM clause, parents first."""
+        # Compiling undoes the joins that it adds, so set up a copy and stop there.
+        query: Any = self._queryset.query.chain()
+        query.get_compiler(connection=self._connection).pre_sql_setup()
+        bare: Any = self._queryset.query.chain()
+        bare.select_related = False
+        bare.get_compiler(connection=self._connection).pre_sql_setup()
+        self._from = query.alias_map
+        found = []
+        for alias, table in query.alias_map.items():
+            if not query.alias_refcount[alias]:
+                continue
+            if table.parent_alias is None:
+                found.append(Join(alias, query.model._meta.concrete_model, (), False))
+                continue
+            on = tuple(
+                (Column(table.parent_alias, ours), Column(alias, theirs))
+                for ours, theirs in table.join_fields
+            )
+            may_drop_rows = table.join_type == "INNER JOIN" and not getattr(
+                table.join_field, "db_constraint", False
+            )
+            decides = may_drop_rows or bool(bare.alias_refcount.get(alias))
+            found.append(Join(alias, on[0][1].field.model, on, not decides))
+        return found
+
+    def distinct(self, column: Column, conditions: Sequence[Any], limit: int) -> Sql:
+        """SQL for the values that a column takes in the rows that meet ``conditions`` alone."""
+        self.joins()
+        needed = set()
+        for alias in [column.alias, *(condition.lhs.alias for condition in conditions)]:
+            while alias is not None:
+                needed.add(alias)
+                alias = self._from[alias].parent_alias
+        needed.add(next(iter(self._from)))
+        compile_part = self._compiler.compile
+        selected, _ = compile_part(Col(column.alias, column.field))
+        source = [compile_part(table) for alias, table in self._from.items() if alias in needed]
+        where = [compile_part(condition) for condition in conditions]
+        return Sql(
+            f"SELECT DISTINCT {selected} FROM {' '.join(sql for sql, _ in source)} "
+            f"WHERE {' AND '.join(sql for sql, _ in where) or '1 = 1'} LIMIT {limit}",
+            tuple(param for _, params in source + where for param in params),
+        )
+
+    def converters(self) -> dict[int, Callable[[Any], Any]]:
+        """By place in the row: what turns the driver's value into the field's."""
+
+        def chain(steps: list[Any], expression: Any) -> Callable[[Any], Any]:
+            def convert(value: Any) -> Any:
+                for step in steps:
+                    value = step(value, expression, self._connection)
+                return value
+
+            return convert
+
+        found = self._compiler.get_converters(self._selected)
+        return {place: chain(*steps) for place, steps in found.items()}
+
+    def has_custom_converter(self, place: int) -> bool:
+        steps = self._selected[place].get_db_converters(self._connection)
+        return any(not step.__module__.startswith("django.") for step in steps)
+
+    def selects_binary(self) -> bool:
+        kinds = (expression.output_field.db_type(self._connection) for expression in self._selected)
+        return "bytea" in kinds
+
+    def annotations(self) -> dict[str, int]:
+        return dict(self._compiler.annotation_col_map)
+
+    def selection(self) -> Selection:
+        return self._selection(self._compiler.klass_info)
+
+    def _selection(self, info: dict[str, Any]) -> Selection:
+        places = {self._selected[i].target.attname: i for i in info["select_fields"]}
+        in_order = [f.attname for f in info["model"]._meta.concrete_fields if f.attname in places]
+
+        def attach(parent: Model, child: Model | None) -> None:
+            info["local_setter"](parent, child)
+            if child is not None:
+                info["remote_setter"](child, parent)
+
+        return Selection(
+            info["model"],
+            {attname: places[attname] for attname in in_order},
+            attach if "local_setter" in info else None,
+            tuple(map(self._selection, info.get("related_klass_infos", ()))),
+        )

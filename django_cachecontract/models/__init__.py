@@ -1,0 +1,3 @@
+from .bookkeeping import ListedWatch, Log, Outbox, Switch
+
+__all__ = ["ListedWatch", "Log", "Outbox", "Switch"]

@@ -1,0 +1,67 @@
+"""An entry's bytes in Redis.
+
+    position (12) | count (2) | names (8 each) | signature (16) | pickle of (raw, load seconds)
+
+The ledger's script reads the first three. The signature covers everything and the key too, so
+nothing is unpickled that this project didn't store under this very key.
+"""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Sequence
+from functools import cache
+from hashlib import blake2b
+from hmac import compare_digest
+from typing import Any
+
+from django.utils.crypto import salted_hmac
+
+from ..conf import on_reset
+from ..declarations.changes import NAME_BYTES
+from ..stores.ledger import split_names
+
+FORMAT = "1"
+MAX_NAMES = 2_000
+_POSITION, _SIGNATURE = 12, 16
+
+
+@cache
+def _secret() -> bytes:
+    return salted_hmac("django_cachecontract", FORMAT, algorithm="sha256").digest()
+
+
+on_reset(_secret.cache_clear)
+
+
+def digest(data: bytes) -> bytes:
+    """Keyed, so that it can neither be forged nor be used to guess a short value."""
+    return blake2b(data, key=_secret(), digest_size=_SIGNATURE).digest()
+
+
+def serialise(raw: Any, load_seconds: float) -> bytes:
+    return pickle.dumps((raw, load_seconds), 5)
+
+
+def seal(key: bytes, position: bytes, names: Sequence[bytes], body: bytes) -> bytes:
+    header = position + len(names).to_bytes(2) + b"".join(names)
+    return header + digest(key + header + body) + body
+
+
+def names_in(blob: bytes) -> list[bytes]:
+    count = int.from_bytes(blob[_POSITION : _POSITION + 2])
+    return split_names(blob[_POSITION + 2 : _POSITION + 2 + count * NAME_BYTES])
+
+
+def unseal(key: bytes, blob: bytes) -> tuple[list[bytes], Any, float] | None:
+    """The names, the raw value and the load time. None if the bytes aren't ours, or are outdated."""
+    names = names_in(blob)
+    end = _POSITION + 2 + len(names) * NAME_BYTES
+    body = blob[end + _SIGNATURE :]
+    if not compare_digest(blob[end : end + _SIGNATURE], digest(key + blob[:end] + body)):
+        return None
+    try:
+        raw, load_seconds = pickle.loads(body)  # noqa: S301
+    except Exception:  # Another release's classes.
+        return None
+    return names, raw, load_seconds

@@ -1,0 +1,154 @@
+"""Values that a loader computes: what it may read, and what its result depends on."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from contextvars import ContextVar
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+from django.db import connections
+from django.db.models import BooleanField, Model
+from django.db.models.expressions import RawSQL
+
+from ..declarations.plans import Key, QueryPlan, rows_of
+from ..declarations.tables import tables_read
+from ..declarations.terms import Contract
+from ..exceptions import UndeclaredDependency
+from ..internals.models import Snapshot, mark_as_copy
+from ..stores.memory import Entry
+from ..stores.transactions import Transaction
+from .instances import IMMUTABLE
+from .sources import Loaded, Request, Source
+
+#: Tells the rows that a loader was given from other reads of the same table.
+_GIVEN_ROWS = "1 = 1 /* cached rows */"
+
+#: The computation that cached reads are being made for, if any.
+computing: ContextVar[Computation | None] = ContextVar("cachecontract_computing", default=None)
+
+
+class Computation:
+    """Watches one run of a loader, as a database wrapper and through nested cached reads."""
+
+    def __init__(self, source: Source, request: Request) -> None:
+        self.contract = source.plan.contract
+        self.request = request
+        self.dependencies = source.plan.dependencies
+        self.names: dict[bytes, None] = {}
+        self.unfit: str | None = None
+        self.expires = float("inf")
+
+    def __call__(self, execute: Any, sql: Any, params: Any, many: bool, context: Any) -> Any:
+        connection = context["connection"]
+        if computing.get() is self and not Transaction.of(connection).internal:
+            self._check(str(sql), connection.alias)
+        return execute(sql, params, many, context)
+
+    def _check(self, sql: str, alias: str) -> None:
+        read = tables_read(sql)
+        if read and alias != self.request.connection.alias:
+            self.unfit = "other database"  # Perhaps a replica, and perhaps behind.
+        given = sql.count(_GIVEN_ROWS)
+        allowed = Counter({table: n * given for table, n in self.dependencies.tables.items()})
+        if undeclared := sorted((read - allowed).keys() - self.dependencies.declared):
+            raise UndeclaredDependency(
+                f"{self.contract.label} read the table {undeclared[0]!r} beyond the rows that it "
+                "was given. Name that table's model in depends."
+            )
+
+    def admit(self, inner: Contract, tenant: object, alias: str) -> None:
+        """Refuse a nested read whose result would reach people that it isn't for."""
+        outer, problem = self.contract, None
+        if inner.scoped and (not outer.scoped or tenant != self.request.tenant):
+            problem = "a tenant's data, but isn't keyed by that tenant"
+        elif not set(inner.vary) <= set(outer.vary):
+            problem = "data that varies, but doesn't vary in the same way"
+        elif inner.sensitive and not outer.sensitive:
+            problem = "sensitive data, but isn't sensitive itself"
+        if problem:
+            raise UndeclaredDependency(f"{outer.label} reads {inner.label}: {problem}.")
+        if alias != self.request.connection.alias:
+            self.unfit = "other database"
+        elif inner.max_stale < outer.max_stale:
+            self.unfit = "looser bound"
+
+    def inherit(self, entry: Entry, unfit: str | None) -> None:
+        self.names.update(dict.fromkeys(entry.names))
+        self.expires = min(self.expires, entry.expires)
+        self.unfit = self.unfit or unfit
+
+
+class ComputedSource(Source):
+    """The raw value is the pickled result."""
+
+    def compute(self, request: Request, key: Key) -> object:
+        raise NotImplementedError
+
+    def load(self, request: Request, keys: Sequence[Key]) -> list[Loaded]:
+        return [self._load(request, key) for key in keys]
+
+    def _load(self, request: Request, key: Key) -> Loaded:
+        computation = Computation(self, request)
+        with ExitStack() as stack:
+            for connection in connections.all():
+                # Connecting installs our permanent wrapper ahead of this one.
+                stack.enter_context(connection.execute_wrapper(computation))
+            stack.callback(computing.reset, computing.set(computation))
+            # Pickling runs lazy querysets, so it is watched too.
+            raw = self._pickle(self.compute(request, key))
+        parameters = self.plan.parameters(request.connection, request.tenant, key)
+        names = [*self.linked_names(request.connection, parameters, ()), *computation.names]
+        return Loaded(raw, names, computation.unfit, computation.expires)
+
+    def _pickle(self, value: object) -> bytes:
+        buffer = io.BytesIO()
+        try:
+            _CopyPickler(buffer, 5).dump(value)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            label = self.plan.contract.label
+            raise TypeError(f"{label} computed a value that can't be pickled: {error}") from error
+        return buffer.getvalue()
+
+    def prepare(self, raw: Any) -> tuple[Callable[[], Any], int]:
+        value = pickle.loads(raw)  # noqa: S301
+        return (lambda: value) if type(value) in IMMUTABLE else partial(pickle.loads, raw), 0
+
+    def same(self, one: Any, other: Any) -> bool:
+        return bool(one == other or pickle.loads(one) == pickle.loads(other))  # noqa: S301
+
+    def read_plainly(self, request: Request, keys: Sequence[Key]) -> dict[Key, Any]:
+        return {key: self.compute(request, key) for key in keys}
+
+
+class ValueSource(ComputedSource):
+    plan: QueryPlan
+
+    def compute(self, request: Request, key: Key) -> object:
+        contract = self.plan.contract
+        rows = contract.shaped(rows_of(contract, request.tenant, key)).using(self.alias)
+        assert contract.loader
+        return contract.loader(rows.filter(RawSQL(_GIVEN_ROWS, (), BooleanField())))  # noqa: S611
+
+
+class _CopyPickler(pickle.Pickler):
+    """Instances in a result come back as cached copies, which save nothing old."""
+
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, Model) and not value._state.adding:
+            return (*value.__reduce__(), None, None, _restore_copy)
+        return NotImplemented
+
+
+def _restore_copy(instance: Model, state: dict[str, Any]) -> None:
+    instance.__setstate__(state)  # type: ignore[attr-defined]
+    held = {
+        f.attname: state[f.attname] for f in instance._meta.concrete_fields if f.attname in state
+    }
+    mutable = {name: value for name, value in held.items() if isinstance(value, dict | list)}
+    mark_as_copy(instance, Snapshot({**held, **deepcopy(mutable)}))

@@ -1,0 +1,48 @@
+"""One load at a time for each key in a process. Between processes, the ledger's leases do this."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable
+
+from ..conf import on_reset
+from ..stores.memory import Entry
+
+_flights: dict[Hashable, Flight] = {}
+on_reset(_flights.clear)
+
+
+class Flight:
+    __slots__ = ("_in_the_air", "_slot", "entry", "pilot")
+
+    def __init__(self, slot: Hashable) -> None:
+        self._slot = slot
+        self._in_the_air = threading.Lock()
+        self._in_the_air.acquire()
+        self.pilot = threading.get_ident()
+        #: The result, if it may be shared. Whoever waited must still check that it holds.
+        self.entry: Entry | None = None
+
+    def land(self, entry: Entry | None) -> None:
+        self.entry = entry
+        self.abandon()
+        self._in_the_air.release()
+
+    def wait(self, seconds: float) -> bool:
+        """Returns whether it landed in time."""
+        if not self._in_the_air.acquire(timeout=max(seconds, 0)):
+            return False
+        self._in_the_air.release()
+        return True
+
+    def abandon(self) -> None:
+        """Let the next reader start afresh, rather than wait for this flight."""
+        if _flights.get(self._slot) is self:
+            _flights.pop(self._slot, None)
+
+
+def board(slot: Hashable) -> tuple[Flight, bool]:
+    """The key's flight, and whether the caller has to fly it."""
+    new = Flight(slot)
+    flight = _flights.setdefault(slot, new)
+    return flight, flight is new

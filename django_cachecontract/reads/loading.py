@@ -1,0 +1,167 @@
+"""Loads values from the database, and stores those that are safe to share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from time import perf_counter
+
+from django.core.exceptions import MultipleObjectsReturned, ObjectDoesNotExist
+
+from .. import clock
+from ..conf import config
+from ..exceptions import InvalidKey, ListTooLong, TenantRequired, UndeclaredDependency
+from ..stores.link import RedisUnavailable
+from ..stores.memory import Entry
+from ..stores.transactions import Sight, Stamp
+from . import codec
+from .sources import Loaded
+from .wanted import Reading, Wanted
+
+#: Each process adds at most this many misses to Redis, per contract and ``negative_ttl``.
+MAX_SHARED_NEGATIVES = 10_000
+#: These are answers or mistakes, not failures that a stale value should hide.
+_NOT_FAILURES = (
+    InvalidKey, ListTooLong, MultipleObjectsReturned, ObjectDoesNotExist, TenantRequired,
+    UndeclaredDependency,
+)  # fmt: skip
+
+
+def load(reading: Reading, wanted: Sequence[Wanted], owner: bytes = b"") -> None:
+    """Answer each from the database, and release the leases that ``owner`` holds on them."""
+    blobs: list[tuple[bytes, bytes, int]] = []
+    permits, permitted = reading.binding.workload.permits, False
+    try:
+        todo = list(wanted)
+        permitted = permits.acquire(blocking=False)
+        if not permitted:
+            reading.events["throttled"] += 1
+            stale = reading.contract.stale_while_revalidate
+            todo = [w for w in todo if not reading.fall_back(w, may_be_stale=stale, reason="busy")]
+            # Past the deadline it loads all the same: no read fails for want of a permit.
+            permitted = bool(todo) and permits.acquire(timeout=config().LOAD_WAIT)
+        if todo:
+            _load(reading, todo, blobs)
+    finally:
+        if permitted:
+            permits.release()
+        share(reading, blobs, wanted, owner)
+
+
+def share(
+    reading: Reading, blobs: list[tuple[bytes, bytes, int]], wanted: Sequence[Wanted], owner: bytes
+) -> None:
+    leased = [each.redis_key for each in wanted if each.leased]
+    for each in wanted:
+        each.leased = False
+    if (blobs or leased) and (ledger := reading.follower.ledger):
+        try:
+            failed = ledger.store(blobs, leased, owner)
+        except RedisUnavailable:
+            failed = len(blobs)
+        if failed:
+            reading.events["store_failed"] += failed
+
+
+def _load(reading: Reading, wanted: list[Wanted], blobs: list[tuple[bytes, bytes, int]]) -> None:
+    binding, transaction = reading.binding, reading.transaction
+    try:
+        binding.database.refresh_for_load(transaction)
+        stamp, started = moment_of_load(reading)
+        began = perf_counter()
+        results = binding.source.load(reading.request, [each.key for each in wanted])
+    except _NOT_FAILURES:
+        raise
+    except Exception:
+        reading.events["load_errors"] += 1
+        allowed = reading.contract.stale_if_error
+        if not all(reading.fall_back(w, may_be_stale=allowed, reason="error") for w in wanted):
+            raise
+        # Hiding the error would let a transaction that it has aborted end without one.
+        if transaction.is_open and transaction.has_failed:
+            raise
+        return
+    seconds = perf_counter() - began
+    binding.workload.load_seconds = seconds
+    reading.events["loads"] += 1
+    reading.events["loaded_keys"] += len(wanted)
+    reading.events["load_micros"] += int(seconds * 1e6)
+
+    unfit = None
+    if stamp is None or binding.database.follower is not reading.follower:
+        unfit = "old snapshot"
+    elif _may_hold_unseen_writes(reading):
+        unfit = "own write"
+    for each, loaded in zip(wanted, results, strict=True):
+        each.unfit = each.unfit or unfit or loaded.unfit
+        entry, body = _entry(reading, each, loaded, stamp, started, seconds)
+        if each.unfit:
+            reading.answer(each, entry, "bypass", each.unfit)
+            continue
+        if len(body) > reading.contract.max_bytes or len(entry.names) > codec.MAX_NAMES:
+            each.reason = "too large"
+        elif entry.expires > started:
+            reading.access.shelve(each.id, entry)
+            reading.events["stored"] += 1
+            reading.events["stored_bytes"] += len(body)
+            left = int((entry.expires - clock.now()) * 1000)
+            if (
+                stamp
+                and stamp.position
+                and each.redis_key
+                and left > 0
+                and _has_room(reading, entry)
+            ):
+                blob = codec.seal(each.redis_key, stamp.position, entry.names, body)
+                blobs.append((each.redis_key, blob, left))
+        reading.answer(each, entry, "miss")
+
+
+def _entry(
+    reading: Reading,
+    wanted: Wanted,
+    loaded: Loaded,
+    stamp: Stamp | None,
+    started: float,
+    seconds: float,
+) -> tuple[Entry, bytes]:
+    names = [*dict.fromkeys([*wanted.names, *loaded.names])] if loaded.names else wanted.names
+    if not reading.transaction.names.isdisjoint(names):
+        wanted.unfit = "own write"
+    body = b"" if wanted.unfit else codec.serialise(loaded.raw, seconds)
+    tick = stamp.tick if stamp else 0
+    entry = reading.new_entry(wanted, loaded.raw, names, size=len(body), tick=tick, proof=started)
+    reading.set_expiry(entry, min(started + reading.lifetime(entry), loaded.expires), seconds)
+    return entry, body
+
+
+def moment_of_load(reading: Reading) -> tuple[Stamp | None, float]:
+    """A stamp and a time, such that the next statement sees every commit before them."""
+    transaction = reading.transaction
+    stamp, now, began = reading.follower.stamp, clock.now(), transaction.began
+    if began is None:
+        return stamp, now
+    if began.stamp != stamp and transaction.sight() is Sight.LATEST:
+        return stamp, now
+    return began.stamp, began.time
+
+
+def _may_hold_unseen_writes(reading: Reading) -> bool:
+    """Whether a trigger or a procedure may have changed the rows, inside this very transaction."""
+    transaction = reading.transaction
+    if not (reading.contract.outside_writers and transaction.is_open):
+        return False
+    if reading.binding.database.is_sandbox:
+        return False
+    written = transaction.dialect.has_written(transaction.query)
+    return bool(transaction.pending) if written is None else written
+
+
+def _has_room(reading: Reading, entry: Entry) -> bool:
+    if not entry.absent:
+        return True
+    workload, now = reading.binding.workload, clock.now()
+    since, count = workload.negatives
+    if now - since > reading.contract.negative_ttl:
+        since, count = now, 0
+    workload.negatives = (since, count + 1)
+    return count < MAX_SHARED_NEGATIVES

@@ -1,0 +1,295 @@
+"""``Model.cached.name``: the public reads, and the shortest way to a hit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
+from weakref import WeakSet
+
+from asgiref.sync import sync_to_async
+from cachebox import LRUCache
+from django import db
+from django.core.exceptions import SynchronousOnlyOperation
+from django.db import DEFAULT_DB_ALIAS, connections, router
+
+from ..conf import on_reset
+from ..context import LazyTenant, Scope, bypassing, current_scope, current_tenant
+from ..declarations.model_terms import ModelContract
+from ..declarations.plans import Key, Plan, QueryPlan
+from ..declarations.terms import Contract
+from ..exceptions import InvalidKey, TenantRequired
+from ..stores import counters
+from ..stores.catalog import MAX_AGE
+from ..stores.database import Database
+from ..stores.memory import Entry
+from ..stores.transactions import Transaction, schema_switching
+from . import events, lookup, vary
+from .binding import Access, Binding, Workload
+from .computed import ValueSource, computing
+from .sources import Request, RowSource, Source
+
+Value = TypeVar("Value")
+MAX_KEYS = 1_000_000
+
+_readers: WeakSet[Reader[Any]] = WeakSet()
+
+
+class Reader(Generic[Value]):
+    """Reads one contract. Each call returns the caller's own copy."""
+
+    do_not_call_in_templates = True
+
+    def __init__(self, resolve: Callable[[], Contract]) -> None:
+        self._resolve = resolve
+        self._forget()
+        _readers.add(self)
+
+    def _forget(self) -> None:
+        self._contract: Contract | None = None
+        self._bindings: LRUCache[tuple[str, str | None], Binding] = LRUCache(10_000)
+        self._sources: dict[Plan, tuple[Source, Workload]] = {}
+
+    @property
+    def contract(self) -> Contract:
+        if self._contract is None:
+            self._contract = self._resolve()
+        return self._contract
+
+    def __repr__(self) -> str:
+        return f"<Reader of {self.contract.label}>"
+
+    def get(self, *key: object) -> Value:
+        """The value for a key. A ``CachedRow`` raises ``DoesNotExist`` when there is none."""
+        contract = self._contract or self.contract
+        both = contract.identify(key)
+        access = self._ready_access(contract, both[1], True)
+        entry = access and access.hit(both[1])
+        if entry and not entry.absent:
+            return entry.copy()  # type: ignore[no-any-return]
+        return self._only({} if entry else self._read([both]))
+
+    def get_many(self, keys: Iterable[object]) -> dict[Any, Value]:
+        """The values by key, in the order given, without the rows that don't exist."""
+        return self._get_many(self._identify_all(keys))
+
+    async def aget(self, *key: object) -> Value:
+        both = self.contract.identify(key)
+        found, missing = self._from_memory([both], False)
+        return self._only(await sync_to_async(self._get_many)(missing) if missing else found)
+
+    async def aget_many(self, keys: Iterable[object]) -> dict[Any, Value]:
+        if hasattr(keys, "__aiter__"):  # A queryset of keys, say.
+            keys = [key async for key in keys]
+        wanted = self._identify_all(keys)
+        found, missing = self._from_memory(wanted, False)
+        if missing:
+            found = _in_order(wanted, found | await sync_to_async(self._get_many)(missing))
+        return found
+
+    def refresh(self, keys: Iterable[object], within: float) -> None:
+        """Load the keys that are missing, or that would expire within this many seconds."""
+        if wanted := self._identify_all(keys):
+            self.entries(wanted, refresh_within=within)
+
+    def _only(self, found: dict[Any, Value]) -> Value:
+        for value in found.values():
+            return value
+        contract = self.contract
+        assert contract.model
+        name = contract.model._meta.object_name
+        raise contract.model.DoesNotExist(f"{name} matching {contract.label} does not exist.")
+
+    def _identify_all(self, keys: Iterable[object]) -> list[tuple[Key, Key]]:
+        contract = self.contract
+        if isinstance(keys, str | bytes) or not isinstance(keys, Iterable):
+            kind = type(keys).__name__
+            raise InvalidKey(f"{contract.label}.get_many() takes a list of keys, not a {kind}.")
+        wanted: dict[Key, tuple[Key, Key]] = {}
+        identify = contract.identify
+        for count, key in enumerate(keys):
+            if count >= MAX_KEYS:
+                raise InvalidKey(f"{contract.label}.get_many() takes at most {MAX_KEYS} keys.")
+            both = identify((key,))
+            wanted[both[1]] = both
+        return list(wanted.values())
+
+    def _get_many(self, wanted: list[tuple[Key, Key]]) -> dict[Any, Value]:
+        found, missing = self._from_memory(wanted, True)
+        if not missing:
+            return found
+        return _in_order(wanted, found | self._read(missing)) if found else self._read(missing)
+
+    def _from_memory(
+        self, wanted: list[tuple[Key, Key]], may_block: bool
+    ) -> tuple[dict[Any, Value], list[tuple[Key, Key]]]:
+        access = self._ready_access(self.contract, wanted[0][1] if wanted else (), may_block)
+        if access is None:
+            return {}, wanted
+        found, missing = {}, []
+        for both in wanted:
+            entry = access.hit(both[1])
+            if entry is None:
+                missing.append(both)
+            elif not entry.absent:
+                key = both[0]
+                found[key[0] if len(key) == 1 else key] = entry.copy()
+        return found, missing
+
+    def _ready_access(self, contract: Contract, first: Key, may_block: bool) -> Access | None:
+        """The way to a hit, unless this read needs a closer look. Blocks only if it may."""
+        scope, tenant = current_scope.get(), None
+        if contract.scoped:
+            tenant = current_tenant.get()
+            if type(tenant) is LazyTenant:
+                tenant = tenant.resolve() if may_block else tenant.id
+            if tenant is None:
+                if may_block or current_tenant.get() is None:
+                    raise _no_tenant(contract)
+                return None
+        if bypassing.get() or events.listeners or computing.get():
+            return None
+        alias, schema, varies = DEFAULT_DB_ALIAS, "", ()
+        if scope is None:
+            if not may_block:
+                return None
+            scope = Scope()
+        if router.routers or contract.vary or schema_switching:
+            if schema_switching and not may_block:
+                return None
+            try:
+                alias, varies = _alias(contract), vary.values(contract, scope)
+            except SynchronousOnlyOperation:
+                return None
+            if schema_switching:
+                schema = Transaction.of(connections[alias]).schema
+        access: Access | None = scope.accesses.get((self, tenant, alias, schema, varies))
+        if access is None:
+            binding = self._bindings.get((alias, schema))
+            if binding is None:
+                return None
+            access = self._open(scope, binding, tenant, varies)
+        if may_block and access.follower.synced < scope.ticket:
+            access.check_freshness(first)
+        return access
+
+    def _open(
+        self, scope: Scope, binding: Binding, tenant: object, varies: tuple[str, ...]
+    ) -> Access:
+        if scope.observer:
+            scope.observer.contract_used(binding.contract, tenant, binding.per_schema)
+        access = Access(scope, binding, tenant, varies)
+        scope.accesses[self, tenant, binding.database.alias, binding.schema, varies] = access
+        return access
+
+    def _read(self, wanted: list[tuple[Key, Key]]) -> dict[Any, Value]:
+        if bypassing.get():
+            return self._read_plainly([key for key, _ in wanted])
+        return {
+            key[0] if len(key) == 1 else key: entry.copy()
+            for (key, _), entry in zip(wanted, self.entries(wanted), strict=True)
+            if not entry.absent
+        }
+
+    def entries(self, wanted: Sequence[tuple[Key, Key]], refresh_within: float = 0) -> list[Entry]:
+        access, transaction = self.access()
+
+        def rebind() -> None:
+            access.bind(self._binding(transaction, recheck=True))
+
+        return lookup.read(access, transaction, wanted, rebind, refresh_within=refresh_within)
+
+    def _read_plainly(self, keys: list[Key]) -> dict[Any, Value]:
+        access, transaction = self.access()
+        request = Request(transaction.connection, access.tenant, access.vary)
+        if outer := computing.get():
+            outer.unfit = "bypassed"
+        counts, found, token = counters.of(self.contract.label), {}, computing.set(None)
+        try:
+            for start in range(0, len(keys), lookup.CHUNK):
+                found |= access.binding.source.read_plainly(
+                    request, keys[start : start + lookup.CHUNK]
+                )
+        finally:
+            computing.reset(token)
+        counts.bypass += len(keys)
+        counts.events["bypass:bypassed"] += len(keys)
+        access.outcomes = {*(access.outcomes or ()), ("bypass", "bypassed")}
+        for listener in events.listeners:
+            listener(events.bypassed(self.contract, len(keys)))
+        return {key[0] if len(key) == 1 else key: value for key, value in found.items()}
+
+    def access(self) -> tuple[Access, Transaction]:
+        """The current scope's access for the current tenant, on this thread's connection."""
+        contract, scope, tenant = self.contract, current_scope.get() or Scope(), None
+        if contract.scoped:
+            tenant = current_tenant.get()
+            tenant = tenant.resolve() if isinstance(tenant, LazyTenant) else tenant
+            if tenant is None:
+                raise _no_tenant(contract)
+        alias, varies = _alias(contract), vary.values(contract, scope)
+        transaction = Transaction.of(connections[alias])
+        binding = self._binding(transaction, recheck=False)
+        if outer := computing.get():
+            outer.admit(contract, tenant, alias)
+        access: Access | None = scope.accesses.get((self, tenant, alias, binding.schema, varies))
+        if access is None:
+            access = self._open(scope, binding, tenant, varies)
+        elif access.binding is not binding:
+            access.bind(binding)
+        return access, transaction
+
+    def _binding(self, transaction: Transaction, *, recheck: bool) -> Binding:
+        contract, database = self.contract, Database.of(transaction)
+        route = (database.alias, transaction.schema)
+        binding = self._bindings.get(route)
+        if binding and binding.database is database and not (recheck or binding.is_outdated):
+            return binding
+        plan = database.plan(contract, transaction)
+        # If the database is down, carry on with what is known. The load will say so, if it comes.
+        with suppress(db.Error):
+            database.refresh(transaction, min(MAX_AGE, contract.max_stale))
+        if database.has_chores:
+            database.do_chores(transaction)
+        if binding is None or binding.database is not database or binding.is_outdated:
+            if plan not in self._sources:
+                self._sources[plan] = (self.new_source(plan, database.alias), Workload())
+            binding = Binding(*self._sources[plan], database, transaction, binding)
+            self._bindings[route] = binding
+        return binding
+
+    def new_source(self, plan: Plan, alias: str) -> Source:
+        assert isinstance(plan, QueryPlan)
+        return ValueSource(plan, alias) if plan.contract.loader else RowSource(plan, alias)
+
+
+def reader_for(contract: Contract) -> Reader[Any]:
+    """The reader that application code uses for this contract."""
+    if isinstance(contract, ModelContract):
+        reader: Reader[Any] = getattr(contract.model.cached, contract.name)  # type: ignore[attr-defined]
+        return reader
+    return next(reader for reader in list(_readers) if reader.contract.label == contract.label)
+
+
+def _alias(contract: Contract) -> str:
+    """The primary: a replica may be behind the invalidations."""
+    model = contract.model or next(iter(contract.depends), None)
+    return router.db_for_write(model) if model and router.routers else DEFAULT_DB_ALIAS
+
+
+def _in_order(wanted: list[tuple[Key, Key]], found: dict[Any, Value]) -> dict[Any, Value]:
+    keys = (key[0] if len(key) == 1 else key for key, _ in wanted)
+    return {key: found[key] for key in keys if key in found}
+
+
+def _no_tenant(contract: Contract) -> TenantRequired:
+    return TenantRequired(
+        f"{contract.label} holds tenant data, and there is no tenant. Read it inside "
+        "tenant(...), or in a request for which CACHECONTRACT['TENANT_RESOLVER'] finds one."
+    )
+
+
+@on_reset
+def _forget_all() -> None:
+    for reader in list(_readers):
+        reader._forget()

@@ -1,0 +1,168 @@
+"""Where a missing value comes from: a contract's compiled query."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..declarations.changes import canonical
+from ..declarations.dependencies import Linked
+from ..declarations.model_terms import MAX_LIST_ROWS
+from ..declarations.plans import MAX_LINKED_ROWS, Key, Plan, QueryPlan
+from ..exceptions import ListTooLong
+from ..internals.connections import Connection
+from ..internals.models import make_ordinary
+from ..internals.queries import Sql
+from .instances import Layout, Template, list_copier
+
+Row = tuple[Any, ...]
+
+
+@dataclass(slots=True)
+class Loaded:
+    raw: Any
+    #: What the value turned out to depend on, beyond what its key says.
+    names: Sequence[bytes] = ()
+    #: Why it must not be cached, if it mustn't.
+    unfit: str | None = None
+    #: It must not outlive the cached values that it was computed from.
+    expires: float = float("inf")
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """Whom a load is for."""
+
+    connection: Connection
+    tenant: object
+    vary: tuple[str, ...]
+
+
+class Source:
+    def __init__(self, plan: Plan, alias: str) -> None:
+        self.plan = plan
+        self.alias = alias
+
+    def load(self, request: Request, keys: Sequence[Key]) -> list[Loaded]:
+        raise NotImplementedError
+
+    def prepare(self, raw: Any) -> tuple[Callable[[], Any] | None, int]:
+        """What copies the value (None if there is no value), and how many cells it keeps."""
+        raise NotImplementedError
+
+    def same(self, one: Any, other: Any) -> bool:
+        """Whether two raw values stand for the same result."""
+        return bool(one == other or repr(one) == repr(other))  # NaN isn't equal to itself.
+
+    def read_plainly(self, request: Request, keys: Sequence[Key]) -> dict[Key, Any]:
+        """The values as the ORM gives them. Keys with no value are left out."""
+        raise NotImplementedError
+
+    def linked_names(
+        self, connection: Connection, parameters: list[Any], rows: Sequence[Row]
+    ) -> list[bytes]:
+        names: list[bytes] = []
+        for link in self.plan.dependencies.linked:
+            values = self._linked_values(connection, parameters, rows, link)
+            if values is not None and len(values) <= MAX_LINKED_ROWS:
+                names.append(link.watch.name())
+                names += [link.watch.name([canonical(v)]) for v in values if v is not None]
+            else:
+                names += link.fallback.names(parameters)
+        return names
+
+    def _linked_values(
+        self, connection: Connection, parameters: list[Any], rows: Sequence[Row], link: Linked
+    ) -> set[Any] | None:
+        plan = self.plan
+        assert isinstance(plan, QueryPlan)
+        # Rows that didn't come back matter too, unless the join can't be what hid them.
+        if link.place is not None and (link.only_selected or (rows and plan.contract.is_row)):
+            return {row[link.place] for row in rows}
+        if link.fallback.parameters:
+            return None
+        probe = plan.probe(connection, parameters, link.source)
+        return {value for (value,) in run(connection, probe, parameters)}
+
+
+def run(connection: Connection, sql: Sql, parameters: Sequence[Any]) -> list[Row]:
+    with connection.cursor() as cursor:
+        cursor.execute(sql.text, sql.bind(parameters))
+        rows: list[Row] = cursor.fetchall()
+    return rows
+
+
+class RowSource(Source):
+    """For ``CachedRow`` and ``CachedList``. The raw value is a tuple of rows."""
+
+    plan: QueryPlan
+
+    def __init__(self, plan: QueryPlan, alias: str) -> None:
+        super().__init__(plan, alias)
+        self.contract = plan.contract
+        self.layout = Layout(plan.query, alias)
+        self._has_binary = plan.query.selects_binary()
+
+    def load(self, request: Request, keys: Sequence[Key]) -> list[Loaded]:
+        plan, connection = self.plan, request.connection
+        parameters = [plan.parameters(connection, request.tenant, key) for key in keys]
+        batched = self._batch(request, keys, parameters) if len(keys) > 1 else {}
+        loaded = []
+        for index, values in enumerate(parameters):
+            rows = batched.get(index)
+            if rows is None:
+                rows = run(connection, plan.one(connection, values), values)
+            self._check_count(len(rows))
+            rows = self._portable(rows)
+            loaded.append(Loaded(tuple(rows), self.linked_names(connection, values, rows)))
+        return loaded
+
+    def _batch(
+        self, request: Request, keys: Sequence[Key], parameters: list[list[Any]]
+    ) -> dict[int, list[Row]]:
+        """One query for many keys. Leaves out those whose rows it can't tell apart."""
+        plan = self.plan
+        places = [place for place in plan.key_places if place is not None]
+        exact = plan.keys_have_one_spelling
+        if len(places) < len(keys[0]) or not (exact or self.contract.is_row):
+            return {}
+        by_key: dict[tuple[str | None, ...], list[Row]] = {}
+        for row in run(request.connection, plan.many(request.connection, request.tenant, keys), ()):
+            by_key.setdefault(tuple([canonical(row[place]) for place in places]), []).append(row)
+        found = {}
+        for index, values in enumerate(parameters):
+            rows = by_key.get(tuple(map(canonical, values[1:])), [])
+            # Otherwise only the database can say whether another spelling matched.
+            if rows or exact or not by_key:
+                found[index] = rows
+        return found
+
+    def _check_count(self, count: int) -> None:
+        contract = self.contract
+        if contract.is_row and count > 1:
+            message = f"{contract.label} found more than one row for a key."
+            raise contract.model.MultipleObjectsReturned(message)
+        if count > MAX_LIST_ROWS:
+            message = f"{contract.label} found over {MAX_LIST_ROWS} rows for a key. Set limit."
+            raise ListTooLong(message)
+
+    def _portable(self, rows: list[Row]) -> list[Row]:
+        if self._has_binary:
+            return [tuple([bytes(v) if type(v) is memoryview else v for v in row]) for row in rows]
+        return rows
+
+    def prepare(self, raw: Any) -> tuple[Callable[[], Any] | None, int]:
+        cells = len(raw) * (self.plan.query.width + 4)
+        if self.contract.is_list:
+            return list_copier([Template(self.layout, row) for row in raw]), cells
+        return (Template(self.layout, raw[0]).copy if raw else None), cells
+
+    def read_plainly(self, request: Request, keys: Sequence[Key]) -> dict[Key, Any]:
+        loaded = zip(keys, self.load(request, keys), strict=True)
+        copiers = {key: self.prepare(result.raw)[0] for key, result in loaded}
+        found = {key: copy() for key, copy in copiers.items() if copy}
+        for value in found.values():
+            for instance in value if self.contract.is_list else [value]:
+                make_ordinary(instance)
+        return found

@@ -1,0 +1,74 @@
+"""Gives a model its ``cached`` attribute, from ``Meta.cache_contracts`` or ``register()``."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from django.db.models import Model
+from django.db.models.signals import class_prepared
+from django.dispatch import receiver
+
+from .conf import suggest
+from .declarations import registry
+from .declarations.contracts import ModelDeclaration
+from .internals.models import allow_meta_option
+
+if TYPE_CHECKING:
+    from .reads.reader import Reader
+
+allow_meta_option("cache_contracts")
+
+
+class Contracts:
+    """``Model.cached``: a reader for each of the model's contracts, by name."""
+
+    def __init__(self, model: type[Model]) -> None:
+        self._model = model
+
+    def __getattr__(self, name: str) -> Reader[Any]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        # The read path imports this app's models, which can't be done while apps are loading.
+        from .reads.reader import Reader
+
+        declared = registry.declared_for(self._model)
+        if name not in declared:
+            label = self._model._meta.label
+            raise AttributeError(
+                f"{label} has no cache contract {name!r}. {suggest(name, list(declared))}"
+            )
+        reader: Reader[Any] = Reader(lambda: registry.resolve(self._model, name))
+        setattr(self, name, reader)
+        return reader
+
+    def __dir__(self) -> list[str]:
+        return list(registry.declared_for(self._model))
+
+
+class _PerModel:
+    """Keeps a subclass from answering with its parent's instances."""
+
+    def __init__(self) -> None:
+        self._by_model: dict[type[Model], Contracts] = {}
+
+    def __get__(self, instance: object, owner: type[Model]) -> Contracts:
+        try:
+            return self._by_model[owner]
+        except KeyError:
+            return self._by_model.setdefault(owner, Contracts(owner))
+
+
+def register(model: type[Model], *contracts: ModelDeclaration) -> None:
+    """Declare contracts for a model whose ``Meta`` isn't yours. Call it in ``ready()``."""
+    if not (isinstance(model, type) and issubclass(model, Model)) or model._meta.abstract:
+        raise TypeError(f"register() takes a concrete model class, not {model!r}.")
+    taken = getattr(model, "cached", None)
+    registry.add(model, contracts, name_is_free=taken is None or isinstance(taken, Contracts))
+    if taken is None:
+        model.cached = _PerModel()  # type: ignore[attr-defined]
+
+
+@receiver(class_prepared)
+def _register_from_meta(sender: type[Model], **kwargs: object) -> None:
+    if contracts := getattr(sender._meta, "cache_contracts", None):
+        register(sender, *(contracts if isinstance(contracts, list | tuple | set) else [contracts]))

@@ -1,0 +1,158 @@
+"""A process's copy of what a database says about itself: its identity, watches and switches.
+
+A release that doesn't know a contract can't name what it depends on, so watches are listed in the
+database. Writers use a copy of the list that is at most ``MAX_AGE`` old, and a contract caches only
+once its watches have been listed for longer than that.
+"""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+from django.db.models.functions import Now
+
+from .. import clock
+from ..declarations.changes import Watch, Watches, by_table, name_of
+from ..internals.connections import running_tests
+from ..models import ListedWatch, Log
+from .transactions import Sight, Transaction
+
+MAX_AGE = 1.0
+LISTING_DELAY = MAX_AGE + 0.05
+
+
+class Catalog:
+    def __init__(self) -> None:
+        #: What goes before our tables' names. None until they are known to exist.
+        self.prefix: str | None = None
+        #: None where nothing may be cached: a replica, or a database that isn't migrated.
+        self.identity: str | None = None
+        self.own: frozenset[Watch] = frozenset()
+        self.listed: frozenset[Watch] = frozenset()
+        self.active: frozenset[Watch] = frozenset()
+        #: This release's watches and the listed ones.
+        self.watches: Watches = {}
+        self.switches: dict[str, tuple[str, int]] = {}
+        #: Rises whenever what was derived from the catalog must be derived again.
+        self.edition = 0
+        #: The copy reflects every commit before this time.
+        self.checked = clock.NEVER
+        #: The copy is known to be wrong unless it was checked at or after this time.
+        self.changed = clock.NEVER
+        #: A new connection may lead to another server.
+        self.reconnected = False
+        self._summary: tuple[Any, ...] = ()
+        self._relocate = self._writable = self._has_log = False
+
+    def is_current(self, max_age: float = MAX_AGE) -> bool:
+        return self.checked >= self.changed and clock.now() - self.checked < max_age
+
+    def expire(self, when: float) -> None:
+        self.changed = max(self.changed, when)
+        self.edition += 1
+
+    def forget_tables(self) -> None:
+        self.prefix, self.checked = None, clock.NEVER
+        self.edition += 1
+
+    def add_own(self, watches: Iterable[Watch]) -> None:
+        if not self.own.issuperset(watches):
+            self.own = self.own.union(watches)
+            self.watches = by_table(self.own | self.listed)
+
+    def refresh(self, transaction: Transaction, max_age: float = MAX_AGE) -> None:
+        if self.is_current(max_age) and not self.reconnected:
+            return
+        when = clock.now()
+        if transaction.began and transaction.sight() is Sight.OLD:
+            when = transaction.began.time
+            if when < self.checked or (when == self.checked and not self.reconnected):
+                return  # This snapshot knows nothing newer than the copy does.
+        transaction.connection.ensure_connection()
+        self.reconnected = False
+        try:
+            self._read(transaction)
+        except Exception:
+            self.checked = clock.NEVER
+            self._relocate = True
+            raise
+        self.checked = when
+
+    def _read(self, transaction: Transaction) -> None:
+        dialect = transaction.dialect
+        if self.prefix is None or self._relocate:
+            self.prefix = dialect.locate(transaction.query) if transaction.supported else None
+            self._relocate = False
+        if (prefix := self.prefix) is None:
+            if self._summary:
+                self.identity, self._summary = None, ()
+                self.edition += 1
+            return
+        # A test run has no other releases to wait for.
+        old_enough = f"listed <= {dialect.seconds_ago(0 if running_tests() else LISTING_DELAY)}"
+        [summary] = transaction.query(
+            f"SELECT {dialect.identity_sql(prefix)}, "
+            f"(SELECT nonce FROM {prefix}cachecontract_log), "
+            f"(SELECT SUM(id) FROM {prefix}cachecontract_watch), "
+            f"(SELECT COUNT(*) FROM {prefix}cachecontract_watch WHERE {old_enough}), "
+            f"(SELECT SUM(revision) FROM {prefix}cachecontract_switch)"
+        )
+        server, may_lag, nonce = summary[:3]
+        summary = (dialect.identity(server), *summary[1:])
+        if summary == self._summary:
+            return
+        rows = transaction.query(
+            f"SELECT definition, {old_enough} FROM {prefix}cachecontract_watch"
+        )
+        listing = {watch: active for text, active in rows if (watch := _decode(text))}
+        switches = transaction.query(
+            f"SELECT contract, mode, percent FROM {prefix}cachecontract_switch"
+        )
+        dirty_reads = getattr(transaction.connection, "isolation_level", "") == "read uncommitted"
+        usable = nonce and not may_lag and not dirty_reads
+        self.listed = frozenset(listing)
+        self.watches = by_table(self.own | self.listed)
+        self.active = frozenset(watch for watch, active in listing.items() if active)
+        self.switches = {label: (mode, percent) for label, mode, percent in switches}
+        self.identity = name_of(summary[0], nonce).hex() if usable else None
+        self._summary = summary
+        self._writable = not may_lag
+        self._has_log = bool(nonce)
+        self.edition += 1
+
+    @property
+    def needs_listing(self) -> bool:
+        """Whether the database lacks its log row, or some of this release's watches."""
+        complete = self._has_log and self.own <= self.active
+        return self.prefix is not None and self._writable and not complete
+
+    def list_own(self, transaction: Transaction) -> bool:
+        """List this release's watches, outside a transaction. Returns whether any was new."""
+        alias = transaction.connection.alias
+        with transaction:
+            if not self._has_log:
+                start = secrets.randbits(40)
+                log = Log(nonce=secrets.token_hex(16), last_batch=start, pruned_through=start)
+                Log.objects.using(alias).bulk_create([log], ignore_conflicts=True)
+            listing = ListedWatch.objects.using(alias)
+            new = [
+                ListedWatch(digest=watch.id, definition=msgspec.json.encode(watch).decode())
+                for watch in sorted(self.own - self.listed, key=lambda watch: watch.id)
+            ]
+            listing.bulk_create(new, ignore_conflicts=True)
+            # Stamped only once committed, so that the delay can't start before others see the row.
+            unstamped = listing.filter(listed=None)
+            stamped = unstamped.exists() and unstamped.update(listed=Now())
+        if new or stamped or not self._has_log:
+            self.refresh(transaction, max_age=0)
+        return bool(new)
+
+
+def _decode(definition: str) -> Watch | None:
+    try:
+        return msgspec.json.decode(definition, type=Watch)
+    except msgspec.DecodeError:
+        return None  # It counts as unlisted, so no contract caches on the strength of it.

@@ -1,0 +1,150 @@
+"""The SQL that differs between the supported databases."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Collection
+from typing import Any
+
+from ..internals.connections import Connection
+
+Query = Callable[..., list[Any]]
+#: Migrations create this table last, so where it exists the others do.
+LAST_TABLE = "cachecontract_switch"
+
+
+class Dialect:
+    begin = "BEGIN"
+    #: Appended to a SELECT to hold its rows until the statement that changes them.
+    lock_for = {"UPDATE": " FOR UPDATE", "DELETE": " FOR UPDATE"}  # noqa: RUF012
+
+    def locate(self, query: Query) -> str | None:
+        """What goes before our tables' names, or None where they don't exist."""
+        raise NotImplementedError
+
+    def identity_sql(self, prefix: str) -> str:
+        """Two columns: what sets this database apart from its copies, and whether it may lag."""
+        raise NotImplementedError
+
+    def identity(self, reported: object) -> str:
+        return str(reported)
+
+    def seconds_ago(self, seconds: float) -> str:
+        raise NotImplementedError
+
+    def returns_rows(self, connection: Connection, verb: str) -> bool:
+        """Whether this kind of statement takes RETURNING."""
+        return bool(connection.features.can_return_rows_from_bulk_insert)
+
+    def in_transaction(self, connection: Connection) -> bool | None:
+        """What the driver says, or None if it can't tell."""
+        return None
+
+    def has_failed(self, connection: Connection) -> bool:
+        """Whether COMMIT would roll back."""
+        return False
+
+    def isolation(self, connection: Connection, query: Query, *, customised: bool) -> str:
+        return "repeatable read"
+
+    def has_written(self, query: Query) -> bool | None:
+        """Whether the open transaction wrote anything, by any means. None if that's unknown."""
+        return None
+
+    def describe(self, query: Query, tables: Collection[str]) -> tuple[list[str], bool]:
+        """The schemas that hold these tables now, and whether any has row-level security."""
+        return [], False
+
+
+class PostgreSQL(Dialect):
+    lock_for = {"UPDATE": " FOR NO KEY UPDATE", "DELETE": " FOR UPDATE"}  # noqa: RUF012
+
+    def locate(self, query: Query) -> str | None:
+        found = query(
+            "SELECT relnamespace::regnamespace::text FROM pg_class WHERE oid = to_regclass(%s)",
+            [LAST_TABLE],
+        )
+        return found[0][0].replace("%", "%%") + "." if found else None
+
+    def identity_sql(self, prefix: str) -> str:
+        # The start time separates disk-level clones, and a server from itself before a recovery.
+        return (
+            "concat_ws(':', extract(epoch FROM pg_postmaster_start_time()), "
+            "(SELECT oid FROM pg_database WHERE datname = current_database()), "
+            f"(SELECT tableoid FROM {prefix}cachecontract_log)), pg_is_in_recovery()"
+        )
+
+    def seconds_ago(self, seconds: float) -> str:
+        return f"statement_timestamp() - interval '{seconds:f} seconds'"
+
+    def in_transaction(self, connection: Connection) -> bool:
+        return connection.connection.info.transaction_status in (2, 3)
+
+    def has_failed(self, connection: Connection) -> bool:
+        return connection.connection.info.transaction_status in (3, 4)
+
+    def isolation(self, connection: Connection, query: Query, *, customised: bool) -> str:
+        return str(query("SHOW transaction_isolation")[0][0]).replace("uncommitted", "committed")
+
+    def has_written(self, query: Query) -> bool:
+        return query("SELECT pg_current_xact_id_if_assigned()")[0][0] is not None
+
+    def describe(self, query: Query, tables: Collection[str]) -> tuple[list[str], bool]:
+        found = query(
+            "SELECT relnamespace::regnamespace::text, relrowsecurity FROM pg_class "
+            "WHERE lower(relname) = ANY(%s) AND pg_table_is_visible(oid) ORDER BY relname",
+            [list(tables)],
+        )
+        return [schema for schema, _ in found], any(secured for _, secured in found)
+
+
+class SQLite(Dialect):
+    # Upgrading a read lock fails at once when another writer is ahead, so start as a writer.
+    begin = "BEGIN IMMEDIATE"
+    lock_for = {"UPDATE": "", "DELETE": ""}  # noqa: RUF012
+
+    def locate(self, query: Query) -> str | None:
+        return "" if query("SELECT 1 FROM sqlite_master WHERE name = %s", [LAST_TABLE]) else None
+
+    def identity_sql(self, prefix: str) -> str:
+        return "(SELECT file FROM pragma_database_list WHERE name = 'main'), 0"
+
+    def identity(self, reported: object) -> str:
+        try:
+            file = os.stat(str(reported))
+        except OSError:  # In memory, or unlinked: no other process can open it.
+            return f"process {os.getpid()}"
+        return f"{file.st_dev}:{file.st_ino}"
+
+    def seconds_ago(self, seconds: float) -> str:
+        return f"strftime('%%Y-%%m-%%d %%H:%%M:%%f', 'now', '-{seconds:f} seconds')"
+
+    def in_transaction(self, connection: Connection) -> bool:
+        return bool(connection.connection.in_transaction)
+
+
+class MySQL(Dialect):
+    def locate(self, query: Query) -> str | None:
+        found = query(
+            "SELECT DATABASE() FROM information_schema.tables "
+            "WHERE table_schema = DATABASE() AND table_name = %s",
+            [LAST_TABLE],
+        )
+        return "`{}`.".format(found[0][0].replace("`", "``").replace("%", "%%")) if found else None
+
+    def identity_sql(self, prefix: str) -> str:
+        name = prefix.encode().hex()
+        return f"CONCAT_WS(':', @@hostname, @@port, '{name}'), @@read_only NOT IN ('0', 'OFF')"
+
+    def seconds_ago(self, seconds: float) -> str:
+        return f"CURRENT_TIMESTAMP(6) - INTERVAL {int(seconds * 1e6)} MICROSECOND"
+
+    def returns_rows(self, connection: Connection, verb: str) -> bool:
+        return verb != "UPDATE" and super().returns_rows(connection, verb)
+
+    def isolation(self, connection: Connection, query: Query, *, customised: bool) -> str:
+        configured = getattr(connection, "isolation_level", None)
+        return configured if configured and not customised else "repeatable read"
+
+
+DIALECTS: dict[str, Dialect] = {"postgresql": PostgreSQL(), "sqlite": SQLite(), "mysql": MySQL()}

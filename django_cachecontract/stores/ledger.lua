@@ -1,0 +1,184 @@
+-- The ledger is one sorted set, in the order of delivery. It holds each name at its latest
+-- invalidation, and after each delivery a *position*: a member that never occurs again.
+--
+-- An entry carries the position that its loader saw before the load. It is valid while that position
+-- is in the ledger and none of its names comes later. Trimming, eviction, a flush and a restore all
+-- remove the position along with whatever else they remove, so they can only cause misses.
+
+local ledger, state, marks = KEYS[1], KEYS[2], KEYS[3]
+local operation, position = ARGV[1], ARGV[2]
+local NAME, POSITION = 8, 12
+local time = redis.call('TIME')
+local now = time[1] * 1e6 + time[2]
+
+local function pieces(packed, width)
+  local found = {}
+  for i = 1, #packed, width do found[#found + 1] = packed:sub(i, i + width - 1) end
+  return found
+end
+
+-- Lua can't unpack more than a few thousand values at once.
+local function in_chunks(command, key, values)
+  for i = 1, #values, 2000 do
+    redis.call(command, key, unpack(values, i, math.min(i + 1999, #values)))
+  end
+end
+
+local function words(text)
+  local found = {}
+  for word in text:gmatch('%S+') do found[#found + 1] = word end
+  return found
+end
+
+local function head()
+  local top = redis.call('ZRANGE', ledger, -1, -1, 'WITHSCORES')
+  if top[1] and (#top[1] ~= POSITION or not top[2]:match('^%d+$')) then error('WRONGTYPE ledger') end
+  return top[1], tonumber(top[2])
+end
+
+local function append(names, nonce, capacity)
+  local _, score = head()
+  local members, at = {}, string.format('%d', (score or 0) + 1)
+  for i = 1, #names, NAME do
+    members[#members + 1] = at
+    members[#members + 1] = names:sub(i, i + NAME - 1)
+  end
+  members[#members + 1] = string.format('%d', (score or 0) + 2)
+  -- The time makes a repeated command yield a new position.
+  members[#members + 1] = nonce .. struct.pack('I4', now % 2 ^ 32)
+  in_chunks('ZADD', ledger, members)
+  redis.call('ZREMRANGEBYRANK', ledger, 0, -capacity - 1)
+end
+
+local function keep_for_a_day()
+  for i = 1, 3 do redis.call('EXPIRE', KEYS[i], 86400) end
+end
+
+-- What a process at `position` has missed. `names` is 0 if the ledger doesn't hold that position,
+-- and 1 if too much has happened since.
+local function report()
+  local top, score = head()
+  local names = 0
+  if top == position then
+    names = ''
+  else
+    local since = redis.call('ZSCORE', ledger, position)
+    if since and redis.call('ZCOUNT', ledger, '(' .. since, '+inf') > 30000 then
+      names = 1
+    elseif since then
+      names = {}
+      for _, member in ipairs(redis.call('ZRANGE', ledger, '(' .. since, '+inf', 'BYSCORE')) do
+        if #member == NAME then names[#names + 1] = member end
+      end
+      names = table.concat(names)
+    end
+  end
+  local progress = redis.call('HMGET', state, 'watermark', 'cursor')
+  return {top or '', score or 0, names, now, tonumber(progress[1]) or 0, progress[2] or ''}
+end
+
+if operation == 'catch_up' then
+  return report()
+end
+
+if operation == 'deliver' then
+  local names, nonce, capacity, delivered = unpack(ARGV, 3)
+  local is_new = not head()
+  append(names, nonce, capacity)
+  -- Marks spare the drain a second delivery, and show it when the database has lost a commit.
+  local waiting = redis.call('SCARD', marks)
+  if waiting < 20000 then in_chunks('SADD', marks, words(delivered)) end
+  if is_new or waiting == 0 then keep_for_a_day() end
+  return report()
+end
+
+-- KEYS continue with a lease for each entry, then the entries themselves. In a cluster those live in
+-- other slots, so the caller has read them, and passes each with its time to live.
+if operation == 'fetch' then
+  local count, owner, lease_ms, min_ttl = tonumber(ARGV[3]), ARGV[4], ARGV[5], tonumber(ARGV[6])
+  local function is_valid(blob)
+    if #blob < POSITION + 2 then return false end
+    local size = struct.unpack('>I2', blob, POSITION + 1)
+    if size > 2000 then return false end
+    local members = pieces(blob:sub(POSITION + 3, POSITION + 2 + size * NAME), NAME)
+    local scores = redis.call('ZMSCORE', ledger, blob:sub(1, POSITION), unpack(members))
+    local loaded = tonumber(scores[1])
+    for i = 2, #scores do
+      if loaded and scores[i] and tonumber(scores[i]) > loaded then return false end
+    end
+    return loaded ~= nil
+  end
+  local reply = report()
+  for i = 1, count do
+    local key, blob, ttl = KEYS[3 + count + i], ARGV[5 + 2 * i], tonumber(ARGV[6 + 2 * i])
+    if key then
+      blob = redis.pcall('GET', key)
+      blob = type(blob) == 'string' and blob or ''
+      ttl = blob ~= '' and redis.call('PTTL', key) or 0
+    end
+    local valid = is_valid(blob)
+    if valid and ttl > min_ttl then
+      reply[#reply + 1] = blob
+      reply[#reply + 1] = ttl
+    else
+      local lease = KEYS[3 + i]
+      local taken = not redis.pcall('SET', lease, owner, 'NX', 'PX', lease_ms)
+      if taken and redis.call('PTTL', lease) < 0 then -- Not a lease of ours: it would never end.
+        taken = not redis.pcall('SET', lease, owner, 'PX', lease_ms)
+      end
+      reply[#reply + 1] = taken and 0 or 1
+      reply[#reply + 1] = (blob ~= '' and not valid) and 1 or 0
+    end
+  end
+  return reply
+end
+
+-- KEYS continue with the leases to release, then the entries to set.
+if operation == 'store' then
+  local leases, owner, refused = tonumber(ARGV[3]), ARGV[4], 0
+  for i = 1, #KEYS - 3 - leases do
+    local set = redis.pcall('SET', KEYS[3 + leases + i], ARGV[3 + 2 * i], 'PX', ARGV[4 + 2 * i])
+    if set.err then refused = refused + 1 end
+  end
+  for i = 1, leases do
+    if redis.pcall('GET', KEYS[3 + i]) == owner then redis.call('DEL', KEYS[3 + i]) end
+  end
+  return refused
+end
+
+if operation == 'begin_drain' then
+  local nonce, exclusive, restart = unpack(ARGV, 3)
+  if not redis.call('SET', KEYS[4], nonce, 'NX', 'PX', 1000) and exclusive == '1' then
+    if redis.call('PTTL', KEYS[4]) >= 0 then return false end
+    redis.call('DEL', KEYS[4])
+  end
+  local cursor = redis.call('HGET', state, 'cursor')
+  -- With no cursor, nobody knows what the ledger has missed, so none of its positions may stand.
+  if not cursor or not (cursor == 'new' or cursor:match('^%d+$')) or cursor == restart then
+    redis.call('DEL', ledger, state, marks)
+    redis.call('HSET', state, 'cursor', 'new')
+  end
+  if not head() then append('', nonce, 1) end
+  keep_for_a_day()
+  return {report(), redis.call('SMEMBERS', marks)}
+end
+
+if operation == 'finish_drain' then
+  local nonce, capacity, from, to, watermark, names, unnumbered, settled, rewound = unpack(ARGV, 3)
+  if redis.pcall('GET', KEYS[4]) == nonce then redis.call('DEL', KEYS[4]) end
+  -- Another drain got here first, or Redis has lost deliveries that this one counted on.
+  if redis.call('HGET', state, 'cursor') ~= from or not redis.call('ZSCORE', ledger, position) then
+    return 0
+  end
+  if names ~= '' then append(names, nonce, capacity) end
+  if rewound == '1' then redis.call('DEL', marks) end
+  in_chunks('SREM', marks, words(settled))
+  in_chunks('SADD', marks, words(unnumbered))
+  redis.call('HSET', state, 'cursor', to)
+  local published = tonumber(redis.call('HGET', state, 'watermark')) or 0
+  if watermark ~= '' and (tonumber(watermark) > published or not (published <= now)) then
+    redis.call('HSET', state, 'watermark', watermark)
+  end
+  keep_for_a_day()
+  return 1
+end

@@ -1,0 +1,158 @@
+"""One database's share of Redis: its ledger, leases and entries. ``ledger.lua`` has the rules."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Iterable, Sequence
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+from redis.exceptions import ResponseError
+
+from .. import clock
+from ..conf import config
+from ..declarations.changes import NAME_BYTES
+from .link import Link, RedisUnavailable, Script
+from .outbox import Page
+
+_SCRIPT = Script((files(__package__) / "ledger.lua").read_bytes())
+
+
+class Report(NamedTuple):
+    """The ledger's answer to "what have I missed?"."""
+
+    position: bytes
+    score: int
+    #: The names since the caller's position, or GAP or TOO_MANY.
+    names: bytes | int
+    #: Both in microseconds, on Redis's clock.
+    now: int
+    watermark: int
+    raw_cursor: bytes
+
+    @property
+    def cursor(self) -> int | None:
+        return int(self.raw_cursor) if self.raw_cursor.isdigit() else None
+
+    @property
+    def watermark_age(self) -> float:
+        """Seconds. A watermark from the future was stamped by another server's clock."""
+        return (self.now - self.watermark) / 1e6 if 0 < self.watermark <= self.now else float("inf")
+
+
+GAP, TOO_MANY = 0, 1
+#: What ``fetch`` gives in an entry's place.
+LEASED_ELSEWHERE, LEASED = 0, 1
+
+
+class DrainStart(NamedTuple):
+    report: Report
+    marks: set[int]
+    nonce: bytes
+    #: Just before the request, on this process's clock.
+    time: float
+
+
+def split_names(packed: bytes) -> list[bytes]:
+    return [packed[i : i + NAME_BYTES] for i in range(0, len(packed), NAME_BYTES)]
+
+
+def _words(marks: Iterable[int]) -> str:
+    return " ".join(map(str, marks))
+
+
+class Ledger:
+    def __init__(self, link: Link, identity: str) -> None:
+        self.link = link
+        self.identity = identity
+        #: Entries spread over a cluster. All else shares the slot that the braces choose.
+        self.entry_prefix = f"{link.key_prefix}cc:{identity}:".encode()
+        self.slot_prefix = f"{link.key_prefix}cc:{{{identity}}}:".encode()
+        self._keys = [self.slot_prefix + name for name in (b"ledger", b"state", b"marks")]
+        self._drain_keys = [*self._keys, self.slot_prefix + b"drain"]
+
+    def _run(self, keys: list[bytes], *args: Any) -> Any:
+        try:
+            return self.link.run(_SCRIPT, keys, args)
+        except RedisUnavailable as error:
+            if isinstance(error.__cause__, ResponseError) and "WRONGTYPE" in str(error.__cause__):
+                self.link.breaker.is_open = False  # Redis is well: something else used our keys.
+                self.link.breaker.call(self.link.client.delete, *self._keys)
+            raise
+
+    def catch_up(self, position: bytes) -> Report:
+        return Report(*self._run(self._keys, b"catch_up", position))
+
+    def deliver(self, position: bytes, names: Collection[bytes], marks: Iterable[int]) -> Report:
+        arguments = (b"".join(names), os.urandom(8), config().LEDGER_SIZE, _words(marks))
+        return Report(*self._run(self._keys, b"deliver", position, *arguments))
+
+    def fetch(
+        self, position: bytes, keys: Sequence[bytes], owner: bytes, lease: float, min_ttl: float
+    ) -> tuple[Report, list[tuple[bytes | int, int]]]:
+        """For each key: a valid entry and its milliseconds left, or a lease's state and whether an
+        invalid entry was there. An entry with under ``min_ttl`` seconds left counts as missing.
+        """
+        script_keys = [*self._keys, *map(self._lease, keys)]
+        args = [b"fetch", position, len(keys), owner, int(lease * 1000) + 1, int(min_ttl * 1000)]
+        if self.link.has_one_slot:
+            script_keys += keys
+        else:
+            replies = self._pipeline([(verb, key) for key in keys for verb in ("GET", "PTTL")])
+            args += [reply if isinstance(reply, bytes | int) else b"" for reply in replies]
+        reply = self._run(script_keys, *args)
+        return Report(*reply[:6]), list(zip(reply[6::2], reply[7::2], strict=True))
+
+    def store(
+        self, entries: Sequence[tuple[bytes, bytes, int]], leased: Sequence[bytes], owner: bytes
+    ) -> int:
+        """Set ``(key, blob, milliseconds)`` entries, and release leases. Returns how many failed."""
+        script_keys = [*self._keys, *map(self._lease, leased)]
+        args: list[Any] = [b"store", b"", len(leased), owner]
+        failed = 0
+        if self.link.has_one_slot:
+            for key, blob, lifetime in entries:
+                script_keys.append(key)
+                args += (blob, lifetime)
+        else:
+            replies = self._pipeline([("SET", key, blob, "PX", ms) for key, blob, ms in entries])
+            failed = sum(isinstance(reply, Exception) for reply in replies)
+        return failed + int(self._run(script_keys, *args))
+
+    def begin_drain(self, *, exclusive: bool, restart: int | None = None) -> DrainStart | None:
+        """None if ``exclusive`` and another drain is running. At cursor ``restart``, start anew."""
+        nonce, time = os.urandom(8), clock.now()
+        args = (nonce, int(exclusive), "" if restart is None else restart)
+        reply = self._run(self._drain_keys, b"begin_drain", b"", *args)
+        if not reply:
+            return None
+        # A mark that isn't a number matches no row, so the drain starts the set afresh.
+        marks = {
+            int(mark) if mark.lstrip(b"-").isdigit() and len(mark) < 21 else 0 for mark in reply[1]
+        }
+        return DrainStart(Report(*reply[0]), marks, nonce, time)
+
+    def finish_drain(self, start: DrainStart, page: Page, names: Collection[bytes]) -> bool:
+        """Deliver the page, and publish the watermark if it was the last. False if overtaken."""
+        before = start.report
+        return bool(
+            self._run(
+                self._drain_keys,
+                *(b"finish_drain", before.position, start.nonce, config().LEDGER_SIZE),
+                *(before.raw_cursor, page.cursor, before.now if page.complete else ""),
+                *(b"".join(names), _words(page.unnumbered), _words(page.settled)),
+                int(page.rewound),
+            )
+        )
+
+    def _lease(self, key: bytes) -> bytes:
+        return self.slot_prefix + key[-32:]
+
+    def _pipeline(self, commands: list[tuple[Any, ...]]) -> list[Any]:
+        def run() -> list[Any]:
+            pipeline = self.link.client.pipeline()
+            for command in commands:
+                pipeline.execute_command(*command)
+            return list(pipeline.execute(raise_on_error=False))
+
+        return self.link.breaker.call(run)

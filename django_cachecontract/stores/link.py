@@ -1,0 +1,199 @@
+"""Our own connections to the Redis primary: short timeouts, no retry loops, and a breaker."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from functools import cache
+from hashlib import sha1
+from typing import Any, TypeVar
+
+import redis
+from django.conf import settings
+from django.core.cache import caches
+from django_redis.cache import RedisCache
+from redis.backoff import NoBackoff
+from redis.exceptions import NoScriptError, RedisClusterException, RedisError
+from redis.retry import Retry
+from redis.sentinel import Sentinel, SentinelConnectionPool
+
+from .. import clock
+from ..conf import config, on_reset
+from . import counters
+
+logger = logging.getLogger("django_cachecontract")
+Result = TypeVar("Result")
+
+FIRST_PAUSE, LONGEST_PAUSE = 0.5, 4.0
+
+
+class RedisUnavailable(Exception):
+    """Redis failed, or the breaker is open. Nothing outside the stores sees this raised."""
+
+
+class Breaker:
+    """Opens at the first failure. After a pause, it lets one call through as a probe."""
+
+    def __init__(self) -> None:
+        self.is_open = False
+        self._pause = FIRST_PAUSE
+        self._retry_at = clock.NEVER
+        self._lock = threading.Lock()
+
+    @property
+    def would_allow(self) -> bool:
+        return not self.is_open or clock.now() >= self._retry_at
+
+    def call(self, function: Callable[..., Result], *args: Any) -> Result:
+        probing = self.is_open
+        if probing:
+            with self._lock:
+                if not self.would_allow:
+                    raise RedisUnavailable("the breaker is open")
+                self._pause = min(2 * self._pause, LONGEST_PAUSE)
+                self._retry_at = clock.now() + self._pause
+        try:
+            result = function(*args)
+        except (RedisError, RedisClusterException, OSError) as error:
+            self._trip(error)
+            raise RedisUnavailable(type(error).__name__) from error
+        if probing and self.is_open:
+            self.is_open = False
+            logger.warning("Redis is back: the breaker closed.")
+        return result
+
+    def _trip(self, error: Exception) -> None:
+        counters.project.events["redis_error"] += 1
+        with self._lock:
+            if not self.is_open:
+                self.is_open, self._pause = True, FIRST_PAUSE
+                counters.project.events["breaker_opened"] += 1
+                logger.warning(
+                    "Redis failed (%r): the breaker opened. Following the outbox.", error
+                )
+            self._retry_at = clock.now() + self._pause
+
+
+class Script:
+    def __init__(self, source: bytes) -> None:
+        self.source = source
+        self.sha = sha1(source, usedforsecurity=False).hexdigest().encode()
+
+
+class Link:
+    """One server, or the primary that Sentinel names."""
+
+    #: Whether a script can reach any key.
+    has_one_slot = True
+
+    def __init__(self, backend: Any, options: dict[str, Any]) -> None:
+        self.key_prefix = f"{backend.key_prefix}:" if backend.key_prefix else ""
+        self.breaker = Breaker()
+        self._backend = backend
+        self._options = options
+        self._client: Any = None
+        self._idle: list[Any] = []
+
+    @property
+    def client(self) -> Any:
+        """A redis-py client, for occasional work. Call it through ``breaker.call()``."""
+        if self._client is None:
+            self._client = self._connect()
+        return self._client
+
+    def run(self, script: Script, keys: Sequence[Any], args: Sequence[Any]) -> Any:
+        return self.breaker.call(self._run, script, (len(keys), *keys, *args))
+
+    def _run(self, script: Script, arguments: tuple[Any, ...]) -> Any:
+        try:
+            return self._send(b"EVALSHA", script.sha, *arguments)
+        except NoScriptError:
+            return self._send(b"EVAL", script.source, *arguments)
+
+    def _send(self, *command: Any) -> Any:
+        # Holding bare connections halves the cost of a round trip through the client and its pool.
+        try:
+            connection, reused = self._idle.pop(), True
+        except IndexError:
+            pool = self.client.connection_pool
+            connection, reused = pool.connection_class(**pool.connection_kwargs), False
+            connection.connect()
+        try:
+            connection.send_packed_command(connection.pack_command(*command), check_health=False)
+            reply = connection.read_response()
+        except NoScriptError:
+            self._idle.append(connection)
+            raise
+        except BaseException as error:
+            connection.disconnect()
+            self._idle.clear()
+            if reused and isinstance(error, redis.ConnectionError):
+                return self._send(*command)  # The server may just have closed an idle connection.
+            raise
+        self._idle.append(connection)
+        return reply
+
+    def _patience(self) -> dict[str, Any]:
+        timeout = config().REDIS_TIMEOUT
+        return {
+            "socket_timeout": timeout,
+            "socket_connect_timeout": timeout,
+            "retry": Retry(NoBackoff(), 0),
+        }
+
+    def _settings(self, pool: Any) -> dict[str, Any]:
+        """The alias's address, credentials and TLS options, with our own patience."""
+        given = {
+            name: value
+            for name, value in pool.connection_kwargs.items()
+            if not name.startswith(("retry", "maint", "orig_", "connection_pool", "parser_class"))
+        }
+        return {**given, **self._patience(), "decode_responses": False, "protocol": 2}
+
+    def _connect(self) -> Any:
+        pool = self._backend.client.get_client(write=True).connection_pool
+        own = {**self._settings(pool), "connection_class": pool.connection_class}
+        if isinstance(pool, SentinelConnectionPool):
+            asking = {**(self._options.get("SENTINEL_KWARGS") or {}), **self._patience()}
+            sentinel = Sentinel(self._options["SENTINELS"], sentinel_kwargs=asking)  # type: ignore[no-untyped-call]
+            return sentinel.master_for(pool.service_name, **own)  # type: ignore[no-untyped-call]
+        return redis.Redis(connection_pool=redis.ConnectionPool(**own))
+
+
+class ClusterLink(Link):
+    """A Redis Cluster, found through the alias's ``LOCATION``."""
+
+    has_one_slot = False
+
+    def _send(self, *command: Any) -> Any:
+        return self.client.execute_command(command[0].decode(), *command[1:])
+
+    def _connect(self) -> Any:
+        location = settings.CACHES[config().CACHE]["LOCATION"]
+        count = len(location.split(",") if isinstance(location, str) else location)
+        pools = [self._backend.client.connect(index).connection_pool for index in range(count)]
+        own = self._settings(pools[0])
+        for name in ("host", "port", "db"):
+            own.pop(name, None)
+        nodes = [
+            redis.cluster.ClusterNode(
+                pool.connection_kwargs["host"], pool.connection_kwargs["port"]
+            )  # type: ignore[no-untyped-call]
+            for pool in pools
+        ]
+        tls = issubclass(pools[0].connection_class, redis.SSLConnection)
+        return redis.RedisCluster(startup_nodes=nodes, ssl=tls, require_full_coverage=False, **own)
+
+
+@cache
+def link() -> Link | None:
+    """The process's link to Redis, or None in embedded mode."""
+    backend = caches[config().CACHE]
+    if not isinstance(backend, RedisCache):
+        return None
+    options = dict(settings.CACHES[config().CACHE].get("OPTIONS", {}))  # type: ignore[call-overload]
+    return (ClusterLink if config().REDIS_CLUSTER else Link)(backend, options)
+
+
+on_reset(link.cache_clear)

@@ -1,0 +1,130 @@
+"""The process tier: entries, bounded in bytes and shared fairly between tenants."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from functools import cache
+from typing import Any
+
+from cachebox import LRUCache
+
+from .. import clock
+from ..conf import config, on_reset
+
+
+class Entry:
+    """A cached value, and what it takes to judge it."""
+
+    __slots__ = (
+        "absent", "copy", "expires", "hits", "key", "label", "names", "proof", "raw", "refresh_at",
+        "size", "tick",
+    )  # fmt: skip
+    label: str
+    key: tuple[Any, ...]
+    #: What the database returned, or a loader's pickled result.
+    raw: Any
+    #: Makes the caller's own copy of the value.
+    copy: Callable[[], Any]
+    absent: bool
+    #: What it depends on. The first ``PURGE_NAMES`` are those that only a purge invalidates.
+    names: tuple[bytes, ...]
+    #: It reflects every invalidation up to this one.
+    tick: int
+    #: It is known not to have been replaced before this time.
+    proof: float
+    refresh_at: float
+    expires: float
+    size: int
+    hits: int
+
+
+PURGE_NAMES = 5
+
+
+class Shelf:
+    """One tenant's entries."""
+
+    __slots__ = ("entries", "size")
+
+    def __init__(self) -> None:
+        self.entries: LRUCache[Hashable, Entry] = LRUCache(0)
+        self.size = 0
+
+
+_SHELF_OVERHEAD = 600
+NO_SHELF = Shelf()
+
+
+class Memory:
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.size = 0
+        self.shelves: dict[Hashable, Shelf] = {}
+        #: Hashes of slots that were evicted lately, to tell an eviction from a cold miss.
+        self.evicted: LRUCache[int, bool] = LRUCache(10_000)
+        self._lock = threading.Lock()
+
+    def put(self, tenant: Hashable, slot: Hashable, entry: Entry) -> Shelf:
+        with self._lock:
+            shelf = self.shelves.get(tenant)
+            if shelf is None:
+                shelf = self.shelves[tenant] = Shelf()
+                self.size += _SHELF_OVERHEAD
+            replaced = shelf.entries.insert(slot, entry)
+            growth = entry.size - (replaced.size if replaced else 0)
+            shelf.size += growth
+            self.size += growth
+            if self.size > self.capacity:
+                self._make_room()
+            return shelf
+
+    def _make_room(self) -> None:
+        """Free a twentieth at a time: what has expired, then what the largest tenants hold."""
+        now = clock.now()
+        for shelf in self.shelves.values():
+            entries = shelf.entries
+            while entries and entries.peek(entries.least_recently_used()).expires < now:
+                self._evict(shelf)
+        # Find the level to which trimming the largest shelves frees enough.
+        excess = self.size - self.capacity * 0.95
+        largest = sorted(self.shelves.values(), key=lambda shelf: shelf.size, reverse=True)
+        held = level = 0.0
+        for count, shelf in enumerate(largest, 1):
+            held += shelf.size
+            level = (held - excess) / count
+            if count == len(largest) or level >= largest[count].size:
+                break
+        for shelf in largest:
+            while shelf.entries and shelf.size > level and self.size > self.capacity * 0.95:
+                self._evict(shelf)
+        for tenant in [tenant for tenant, shelf in self.shelves.items() if not shelf.entries]:
+            del self.shelves[tenant]
+            self.size -= _SHELF_OVERHEAD
+
+    def _evict(self, shelf: Shelf) -> None:
+        slot, entry = shelf.entries.popitem()
+        shelf.size -= entry.size
+        self.size -= entry.size
+        self.evicted.insert(hash(slot), True)
+
+    def entries(self) -> Iterator[tuple[Hashable, Entry]]:
+        """Each entry with its tenant, as they are now."""
+        for tenant, shelf in list(self.shelves.items()):
+            with self._lock:
+                held = list(shelf.entries.values())
+            yield from ((tenant, entry) for entry in held)
+
+    def clear(self) -> None:
+        with self._lock:
+            for shelf in self.shelves.values():
+                shelf.entries.clear()  # Open scopes still hold their shelves.
+            self.shelves, self.size = {}, 0
+
+
+@cache
+def memory() -> Memory:
+    return Memory(config().PROCESS_MEMORY)
+
+
+on_reset(memory.cache_clear)

@@ -1,0 +1,182 @@
+"""What one connection is in the middle of: its snapshot, and its uncommitted changes."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, NamedTuple
+
+from ..declarations.changes import Change, Watches
+from ..internals.connections import Connection, mute_query_log, restore_query_log
+from .dialects import DIALECTS, Dialect
+
+#: The names that open transactions have changed, by transaction. A hit that involves none of them
+#: needn't look at its own connection, which async code couldn't do without a thread hop.
+uncommitted: dict[int, set[bytes]] = {}
+#: Vendors on which this process has seen a connection switch schema.
+schema_switching: set[str] = set()
+
+
+class Stamp(NamedTuple):
+    """A moment in the order of invalidations. What is loaded after it includes all before it."""
+
+    tick: int
+    position: bytes | None
+
+
+@dataclass
+class Beginning:
+    """The moment just before a transaction's first statement, which may fix its snapshot."""
+
+    time: float
+    ticket: int
+    stamp: Stamp | None
+
+
+class Sight(Enum):
+    """How recent the commits are that the connection's next statement will see."""
+
+    LATEST = "every commit so far"
+    FIRST = "every commit so far, and then no later ones"
+    OLD = "commits from before the transaction's first statement"
+
+
+class Pending(NamedTuple):
+    #: The outbox row. None if no known contract cares, so that there is none; 0 if in doubt.
+    mark: int | None
+    change: Change
+    names: set[bytes]
+
+
+class Transaction:
+    """One for each connection, whether or not a transaction is open."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.supported = connection.vendor in DIALECTS
+        self.dialect = DIALECTS.get(connection.vendor, Dialect())
+        #: Above zero while our own statements run.
+        self.internal = 0
+        #: Opened by a raw BEGIN, which Django doesn't know about.
+        self.by_hand = False
+        self.custom_isolation = False
+        #: Stands for the schema that the connection was switched to. None when that is unknown.
+        self.namespace: str | None = ""
+        self.local_namespace = False
+        #: Under a TestCase: its atomic block, and the caching state that ends with that block.
+        self.sandbox: tuple[object, Any] | None = None
+        self.began: Beginning | None = None
+        self.pending: list[Pending] = []
+        self.names: set[bytes] = set()
+        self.table_wide: set[Change] = set()
+        self.rows_recorded: Counter[str] = Counter()
+        self.savepoints: list[tuple[str, int]] = []
+        self._watches: Watches | None = None
+        self._isolation: str | None = None
+        self._log: Any = None
+        weakref.finalize(self, uncommitted.pop, id(self), None)
+
+    @classmethod
+    def of(cls, connection: Connection) -> Transaction:
+        try:
+            return connection.cachecontract_transaction  # type: ignore[attr-defined,no-any-return]
+        except AttributeError:
+            connection.cachecontract_transaction = created = cls(connection)  # type: ignore[attr-defined]
+            return created
+
+    @property
+    def is_open(self) -> bool:
+        connection = self.connection
+        if connection.connection is None:
+            return not connection.settings_dict["AUTOCOMMIT"]
+        return self.by_hand or not connection.autocommit
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether COMMIT would roll back."""
+        return self.connection.connection is None or self.dialect.has_failed(self.connection)
+
+    @property
+    def schema(self) -> str | None:
+        """Equal for two connections only if table names mean the same on both."""
+        if hasattr(self.connection, "schema_name"):  # django-tenants
+            schema_switching.add(self.connection.vendor)
+            return str(self.connection.schema_name)
+        return None if self.local_namespace else self.namespace
+
+    def __enter__(self) -> Transaction:
+        """Run bookkeeping, which isn't captured as a write or shown in the query log."""
+        if not self.internal:
+            self._log = mute_query_log(self.connection)
+        self.internal += 1
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.internal -= 1
+        if not self.internal:
+            restore_query_log(self.connection, self._log)
+
+    def query(self, sql: str, params: Sequence[Any] | None = ()) -> list[Any]:
+        with self, self.connection.cursor() as cursor:
+            cursor.execute(sql, params)
+            return list(cursor.fetchall())
+
+    def execute(self, sql: str, params: Sequence[Any] | None = ()) -> None:
+        with self, self.connection.cursor() as cursor:
+            cursor.execute(sql, params)
+
+    def isolation(self) -> str:
+        level = self._isolation or self.dialect.isolation(
+            self.connection, self.query, customised=self.custom_isolation
+        )
+        if self.began:  # Until then it can still be changed.
+            self._isolation = level
+        return level
+
+    def sight(self) -> Sight:
+        if not self.is_open or self.isolation() == "read committed":
+            return Sight.LATEST
+        return Sight.OLD if self.began else Sight.FIRST
+
+    def add(self, mark: int | None, change: Change, watches: Watches) -> None:
+        self.use_watches(watches)
+        self._index(Pending(mark, change, change.affected_names(watches)))
+
+    def use_watches(self, watches: Watches) -> None:
+        """Name the pending changes afresh if there are watches that they weren't named for."""
+        if watches is not self._watches:
+            self._watches = watches
+            self.replace([Pending(m, c, c.affected_names(watches)) for m, c, _ in self.pending])
+
+    def replace(self, pending: list[Pending]) -> None:
+        self.pending, self.names = [], set()
+        self.table_wide.clear()
+        self.rows_recorded.clear()
+        for item in pending:
+            self._index(item)
+        if not self.names:
+            uncommitted.pop(id(self), None)
+
+    def _index(self, item: Pending) -> None:
+        self.pending.append(item)
+        if item.change.columns:
+            self.rows_recorded[item.change.table] += len(item.change.rows)
+        else:
+            self.table_wide.add(item.change)
+        if item.names:
+            self.names |= item.names
+            uncommitted[id(self)] = self.names
+
+    def disown(self) -> None:
+        """Stop vouching for the outbox rows, which may not exist. The changes still get delivered."""
+        self.pending = [item._replace(mark=item.mark and 0) for item in self.pending]
+
+    def end(self) -> None:
+        if self.pending:
+            self.replace([])
+        self.savepoints.clear()
+        self.by_hand = self.local_namespace = False
+        self.began = self._isolation = None

@@ -1,0 +1,1 @@
+"""The write path: every statement is seen, recorded in the outbox, and delivered after commit."""

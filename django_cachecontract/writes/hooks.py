@@ -1,0 +1,284 @@
+"""Sees every statement and every commit on a connection, and sends each where it belongs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from django import db
+
+from .. import clock
+from ..context import next_ticket
+from ..internals.connections import Connection, Replay, intercept, test_case_block
+from ..stores.database import Database, Sandbox, address_of, databases, forget
+from ..stores.transactions import Beginning, Transaction, schema_switching
+from . import delivery, recording
+from .statements import Opaque, Write, opaque, parse
+
+
+def install(connection: Connection, **kwargs: object) -> None:
+    """A receiver for ``connection_created``, which is sent again on each reconnection."""
+    if connection.alias not in db.connections.settings:
+        return  # Django's own maintenance connection.
+    transaction = Transaction.of(connection)
+    transaction.end()
+    pooled = bool(getattr(connection, "pool", None))
+    # A pooled connection keeps whatever schema its last user chose.
+    transaction.namespace = None if pooled and schema_switching else ""
+    transaction.custom_isolation = False
+    if database := databases.get(connection.alias):
+        if database.address != address_of(transaction):
+            forget(connection.alias)
+        elif not pooled:
+            database.catalog.reconnected = True
+    if transaction.supported and not any(type(w) is Hooks for w in connection.execute_wrappers):
+        hooks = Hooks(transaction)
+        # First in the list: execute_wrapper() pops the last one when its block ends.
+        connection.execute_wrappers.insert(0, hooks)
+        intercept(connection, "commit", hooks.commit)
+        intercept(connection, "rollback", hooks.abandon)
+        intercept(connection, "close", hooks.close)
+        intercept(connection, "set_autocommit", hooks.set_autocommit)
+
+
+class Hooks:
+    def __init__(self, transaction: Transaction) -> None:
+        self.transaction = transaction
+        self.connection = transaction.connection
+        self._changed_schema = False
+
+    def __call__(
+        self, execute: Callable[..., Any], sql: Any, params: Any, many: bool, context: Any
+    ) -> Any:
+        transaction = self.transaction
+        if transaction.internal or (
+            type(sql) is str
+            and sql.startswith("SELECT ")
+            and ";" not in sql
+            and "search_" not in sql
+        ):
+            if transaction.began is None and transaction.is_open and not sql.startswith("SHOW"):
+                self._begin()
+            return execute(sql, params, many, context)
+
+        text = sql if isinstance(sql, str) else self._as_text(sql)
+        statement = parse(text)
+        if isinstance(statement, Write) and not (
+            not many and text is sql and _fits(statement, params)
+        ):
+            statement = opaque(text)
+
+        def run(sql: Any, params: Any) -> Any:
+            result, cursor = execute(sql, params, many, context), context["cursor"]
+            if self.connection.vendor != "sqlite" or cursor.description is None:
+                return result
+            if isinstance(statement, Opaque) and not statement.text:
+                return result
+            # SQLite finishes, and commits, a write only once its RETURNING rows have been read.
+            return Replay(cursor, cursor.fetchall(), len(cursor.description))
+
+        if transaction.began is None and transaction.is_open and getattr(statement, "reads", True):
+            self._begin()
+        try:
+            if isinstance(statement, Opaque):
+                return self._run_opaque(statement, run, sql, params)
+            database, cursor = Database.of(transaction), context["cursor"]
+            return recording.run_write(transaction, database, statement, run, sql, params, cursor)
+        finally:
+            self._settle()
+
+    def _as_text(self, sql: Any) -> str:
+        if isinstance(sql, bytes):
+            return sql.decode(errors="replace")
+        if hasattr(sql, "as_string"):  # Composed with psycopg.sql.
+            return str(sql.as_string(self.connection.connection))
+        return str(sql)
+
+    def _begin(self) -> None:
+        database = databases.get(self.connection.alias)
+        stamp = database.follower.stamp if database else None
+        self.transaction.began = Beginning(clock.now(), next_ticket(), stamp)
+
+    def _run_opaque(self, statement: Opaque, run: recording.Execute, sql: Any, params: Any) -> Any:
+        transaction = self.transaction
+        transaction.custom_isolation |= statement.sets_isolation
+        self._changed_schema |= statement.changes_schema
+        if any(kind == "commit" for kind, _ in statement.controls):
+            self._before_commit()
+        try:
+            if statement.text:
+                database = Database.of(transaction)
+                result = recording.run_opaque(transaction, database, statement, run, sql, params)
+            else:
+                result = run(sql, params)
+        except BaseException:
+            if statement.controls:
+                transaction.disown()
+                self._ask_driver(default=transaction.by_hand)
+            raise
+        finally:
+            if statement.changes_schema:
+                self._forget_schema()
+        if statement.switches_schema and not hasattr(self.connection, "schema_name"):
+            self._switch_schema(str(sql), params)
+        if statement.controls:
+            self._follow_controls(statement)
+        return result
+
+    def _switch_schema(self, sql: str, params: Any) -> None:
+        transaction = self.transaction
+        schema_switching.add(self.connection.vendor)
+        if sql.upper().split()[:2] == ["SET", "LOCAL"]:
+            transaction.local_namespace = transaction.is_open
+        else:
+            # Inside a transaction, a rollback would undo it.
+            transaction.namespace = None if transaction.is_open else ascii((sql, params))
+
+    def _follow_controls(self, statement: Opaque) -> None:
+        """Keep up with transaction commands that come as SQL, as Django's savepoints do."""
+        transaction = self.transaction
+        if statement.text:  # Its writes are somewhere among the commands, so keep them all.
+            self._ask_driver(default=statement.controls[-1][0] not in ("commit", "rollback"))
+            if any(kind in ("commit", "rollback", "undo") for kind, _ in statement.controls):
+                transaction.disown()
+                self._after_commit(keep_pending=transaction.is_open)
+            return
+        for kind, name in statement.controls:
+            if kind == "savepoint":
+                transaction.savepoints.append((name, len(transaction.pending)))
+            elif kind in ("undo", "release"):
+                self._unwind(name, undo=kind == "undo")
+            elif kind == "rollback":
+                self._end()
+            elif kind == "commit" or self.connection.vendor == "mysql":  # Its BEGIN commits.
+                transaction.by_hand = False
+                self._after_commit()
+            chained = "CHAIN" in name and "NO" not in name
+            self._ask_driver(default=transaction.by_hand or kind == "begin" or chained)
+
+    def _ask_driver(self, *, default: bool) -> None:
+        is_open = self.transaction.dialect.in_transaction(self.connection)
+        self.transaction.by_hand = default if is_open is None else is_open
+
+    def _unwind(self, name: str, *, undo: bool) -> None:
+        transaction = self.transaction
+        savepoints = transaction.savepoints
+        index = next(
+            (i for i in reversed(range(len(savepoints))) if savepoints[i][0] == name), None
+        )
+        if index is None:
+            if undo:
+                transaction.disown()
+            return
+        kept = savepoints[index][1]
+        del savepoints[index + undo :]
+        if undo:
+            if self._changed_schema:
+                self._forget_schema()
+            if kept < len(transaction.pending):
+                transaction.replace(transaction.pending[: max(kept, 0)])
+            if kept < 0 and transaction.sandbox:
+                transaction.sandbox[1].undo_settled()
+
+    def _forget_schema(self) -> None:
+        sandbox = self.transaction.sandbox
+        for database in (databases.get(self.connection.alias), sandbox and sandbox[1]):
+            if database:
+                database.forget_schema()
+
+    def _settle(self) -> None:
+        """After a statement: if it wasn't inside a transaction, it has committed."""
+        transaction = self.transaction
+        if not transaction.is_open:
+            self._after_commit()
+        elif transaction.pending and (block := test_case_block(self.connection)):
+            Sandbox.inside(block, transaction)
+
+    def _before_commit(self) -> None:
+        transaction = self.transaction
+        if transaction.pending:
+            if transaction.has_failed:
+                self._end()
+            else:
+                delivery.before_commit(transaction, Database.of(transaction))
+
+    def _after_commit(self, *, keep_pending: bool = False) -> None:
+        transaction = self.transaction
+        pending = list(transaction.pending)
+        if not pending:
+            if not keep_pending:
+                self._end()
+            return
+        database = Database.of(transaction)
+        try:
+            delivery.after_commit(transaction, database)
+        finally:
+            if keep_pending:
+                transaction.replace(pending)
+            else:
+                self._end()
+        if database.has_chores:
+            database.do_chores(transaction)
+
+    def _end(self) -> None:
+        self.transaction.end()
+        if self._changed_schema:  # Other threads may have looked before it was committed or undone.
+            self._changed_schema = False
+            self._forget_schema()
+
+    def commit(self, commit: Callable[[], None]) -> None:
+        transaction = self.transaction
+        if self.connection.in_atomic_block:
+            return commit()  # Django refuses, and the transaction goes on.
+        self._before_commit()
+        try:
+            commit()
+        except db.IntegrityError:
+            transaction.disown()  # SQLite leaves the transaction open, to be mended or undone.
+            raise
+        except BaseException:
+            # It may have committed all the same. Invalidating for nothing is safe.
+            if transaction.pending:
+                transaction.disown()
+                with suppress(db.Error):
+                    delivery.deliver(transaction, Database.of(transaction), transaction.pending)
+            raise
+        had_changes, transaction.by_hand = bool(transaction.pending), False
+        self._after_commit()
+        if had_changes and transaction.dialect.in_transaction(self.connection) is not False:
+            # Autocommit is still off, so whatever we ran just now has opened a transaction.
+            with transaction, suppress(db.Error):
+                commit()
+        return None
+
+    def abandon(self, rollback: Callable[[], None]) -> None:
+        refused = self.connection.in_atomic_block
+        try:
+            rollback()
+        finally:
+            if not refused:
+                self._end()
+
+    def close(self, close: Callable[[], None]) -> None:
+        try:
+            close()
+        finally:
+            if self.connection.connection is None or self.connection.closed_in_transaction:
+                self._end()
+
+    def set_autocommit(self, change: Callable[..., None], autocommit: bool, **kwargs: Any) -> None:
+        transaction = self.transaction
+        change(autocommit, **kwargs)
+        if autocommit and not transaction.internal and not self.connection.in_atomic_block:
+            if transaction.by_hand:
+                self._ask_driver(default=False)
+            if not transaction.by_hand:  # Some drivers commit here.
+                self._after_commit()
+            database = databases.get(self.connection.alias)
+            if database and database.has_chores:
+                database.do_chores(transaction)
+
+
+def _fits(statement: Write, params: Any) -> bool:
+    return isinstance(params, list | tuple) and len(params) == sum(statement.counts)
