@@ -127,7 +127,7 @@ WIDE = {
         rounds=3,
     ),
     "catch-up": Workload(
-        "backlog.catch_up",
+        "foreign.catch_up",
         [Line("First request of 20 rows after 10,000 foreign saves", [Faster("hand-written")])],
         others=("handwritten",),
         rounds=3,

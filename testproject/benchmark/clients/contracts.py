@@ -1,3 +1,5 @@
+from collections import Counter
+
 from django.db import connection
 from django.db.models import Q
 
@@ -67,4 +69,5 @@ class Contracts(Orm):
         drain_outbox()
 
     def tiers(self):
-        return counters.totals().copy()
+        totals = counters.totals()
+        return Counter({tier: totals[tier] for tier in counters.OUTCOMES})
