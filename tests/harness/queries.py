@@ -19,7 +19,9 @@ def loads():
     execute = CursorWrapper._execute
 
     def record(cursor, sql, *args):
-        if is_load(str(sql)):
+        # The package swaps the query log for a stub while it keeps its books.
+        bookkeeping = cursor.db.queries_log.maxlen != cursor.db.queries_limit
+        if not bookkeeping and is_load(str(sql)):
             seen.append(sql)
         return execute(cursor, sql, *args)
 

@@ -79,7 +79,7 @@ def test_a_process_reports_errors_and_its_own_death(stack):
 @one_stack
 def test_loads_are_counted_in_every_thread_and_writes_are_not(stack):
     with loads() as seen, ThreadPoolExecutor() as pool:
-        ShopFactory()
+        ShopFactory().save()
         assert seen == []
         slugs()
         pool.submit(slugs).result()
