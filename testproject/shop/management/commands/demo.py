@@ -1,5 +1,4 @@
 import secrets
-import time
 from contextlib import suppress
 
 from django.conf import settings
@@ -15,8 +14,6 @@ from testproject.shop.demo.seed import seed
 from testproject.shop.demo.traffic import Traffic
 
 USERNAME = "demo"
-# A contract serves from cache only once every writer has had a second to learn of it.
-LISTING_DELAY = 1.2
 
 
 class Command(BaseCommand):
@@ -42,7 +39,6 @@ class Command(BaseCommand):
         self.stdout.write(f"Setting up the shops on {connection.display_name}, {mode}.")
         call_command("migrate", verbosity=0)
         traffic = Traffic(seed())
-        time.sleep(LISTING_DELAY)
 
         measurement = Measurement()
         measurement.play(traffic, pages)

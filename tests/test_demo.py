@@ -1,0 +1,174 @@
+"""The demo command, run as the README says, and the shop that it serves."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+from decimal import Decimal
+from urllib.parse import urlencode
+from urllib.request import HTTPCookieProcessor, ProxyHandler, build_opener
+
+import pytest
+
+from django_cachecontract import tenant
+from testproject.shop.models import Order, Product
+from tests.harness import ROOT, Server, loads
+from tests.harness.factories import CouponFactory, ProductFactory
+
+DEMO = [sys.executable, ROOT / "manage.py", "demo", "--pages", "300"]
+
+
+def environment(**variables):
+    return {"PATH": os.environ["PATH"], **variables}
+
+
+def run_demo(*arguments, **variables):
+    return subprocess.run(
+        [*DEMO, *arguments], env=environment(**variables), capture_output=True, text=True
+    )
+
+
+def check_report(done):
+    assert done.returncode == 0, done.stderr
+    assert "300/300" in done.stderr
+    assert [line for line in done.stderr.splitlines() if line and "Playing" not in line] == []
+
+    def figures(pattern):
+        return [float(n.replace(",", "")) for n in re.search(pattern, done.stdout).groups()]
+
+    rate, reads = figures(r"Hit rate +(\S+)% of (\S+) reads")
+    saved, uncached = figures(r"Queries saved +(\S+) of (\S+)")
+    loaded, bookkeeping = figures(r"ran (\S+) loads and (\S+) bookkeeping")
+    assert 50 < rate < 100
+    assert uncached == reads
+    assert loaded == pytest.approx(reads * (100 - rate) / 100, abs=2)
+    assert saved == uncached - loaded - bookkeeping
+    assert re.search(r"Speed-up +\d+\.\d+x", done.stdout)
+    return bookkeeping
+
+
+class ServedDemo(Server):
+    ready_line = "Press Ctrl-C"
+
+    def prepare(self):
+        self.popen_options["env"] = environment(DATABASE_URL=f"sqlite:///{self.directory}/db")
+
+    def command(self):
+        return [*DEMO, "--pages", 25, "--port", self.port]
+
+    def printed(self, label):
+        return re.search(rf"^{label} +(\S+)$", self.log, re.MULTILINE)[1]
+
+
+def test_the_demo_needs_no_server_and_runs_twice(tmp_path):
+    for _ in range(2):
+        done = run_demo("--no-serve", DATABASE_URL=f"sqlite:///{tmp_path}/db")
+        # Embedded mode asks the database once a request, and the report must own up to that.
+        assert check_report(done) >= 300
+        assert "SQLite, in embedded mode" in done.stdout
+
+
+def test_the_demo_runs_on_postgresql_and_redis(postgres, redis_server):
+    with postgres.connect() as connection:
+        connection.execute("CREATE DATABASE demo")
+    done = run_demo("--no-serve", DATABASE_URL=postgres.url("demo"), REDIS_URL=redis_server.url)
+    check_report(done)
+    assert "PostgreSQL, with Redis" in done.stdout
+    assert redis_server.client().dbsize() > 0
+
+
+def test_the_served_demo_opens_its_admin_to_the_printed_password():
+    browser = build_opener(ProxyHandler({}), HTTPCookieProcessor())
+
+    def visit(url, form=None):
+        with browser.open(url, form and urlencode(form).encode()) as response:
+            return response.read().decode()
+
+    with ServedDemo() as demo:
+        site, admin, password = map(demo.printed, ["Shops", "Admin", "Password"])
+        assert "Copper Kettle" in visit(site)
+        assert "body" in visit(f"{site}static/admin/css/base.css")
+        form = {
+            "csrfmiddlewaretoken": re.search(r'token" value="(\w+)"', visit(admin))[1],
+            "username": demo.printed("Username"),
+            "password": password,
+        }
+        index = visit(f"{admin}login/?next=/admin/", form)
+        assert "/admin/shop/product/" in index
+
+        demo.stop()
+        demo.start()
+        assert demo.printed("Password") != password
+
+
+def test_the_demo_names_what_stops_it(tmp_path):
+    done = run_demo(DATABASE_URL=f"sqlite:///{tmp_path}/absent/db")
+    assert (done.returncode, "Check DATABASE_URL" in done.stderr) == (1, True)
+
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        done = run_demo("--pages", "1", "--port", port, DATABASE_URL=f"sqlite:///{tmp_path}/db")
+    assert (done.returncode, f"Cannot serve on 127.0.0.1:{port}" in done.stderr) == (1, True)
+
+
+def page(product):
+    return f"/shops/{product.shop.slug}/products/{product.sku}/"
+
+
+def buy(client, product, **form):
+    defaults = {"quantity": 2, "price_shown": product.price, "email": "visitor@example.com"}
+    return client.post(f"{page(product)}buy/", defaults | form, follow=True)
+
+
+def test_a_warm_page_loads_nothing_and_shows_only_its_own_shop(stack, client):
+    kettle, tent = (ProductFactory(sku="SAME", name=name) for name in ["Kettle", "Tent"])
+    for product in [kettle, tent]:
+        client.get(page(product))
+    with loads() as seen:
+        pages = [client.get(page(product)).text for product in [kettle, tent]]
+    assert seen == []
+    assert [("Kettle" in text, "Tent" in text) for text in pages] == [(True, False), (False, True)]
+
+    client.post(f"{page(kettle)}review/", {"stars": 5, "text": "<b>Whistles</b>"})
+    assert "&lt;b&gt;Whistles" in client.get(page(kettle)).text
+
+
+def test_an_order_is_charged_and_shown_in_its_own_shop_only(stack, client):
+    product, elsewhere = ProductFactory(), ProductFactory()
+    CouponFactory(shop=product.shop, code="TEN")
+
+    response = buy(client, product, coupon_code=" ten ")
+
+    order = Order.objects.get()
+    assert order.total == Decimal("18.00")
+    assert "$18.00" in response.text
+    assert "no-store" in response["Cache-Control"]
+    assert "3 in stock" in client.get(page(product)).text
+    assert client.get(f"/shops/{elsewhere.shop.slug}/orders/{order.reference}/").status_code == 404
+    assert client.get(f"/shops/absent/orders/{order.reference}/").status_code == 404
+    assert "not valid" in buy(client, elsewhere, coupon_code="TEN").text
+
+
+@pytest.mark.stacks("sqlite-embedded", "postgres-redis")
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("shop_product SET price = 12", "price has changed to $12.00"),
+        ("shop_product SET stock = 1", "not that many in stock"),
+        ("shop_coupon SET active = false", "coupon is not valid"),
+    ],
+)
+def test_checkout_rereads_what_the_cache_cannot_know(stack, client, change, message):
+    product = ProductFactory()
+    CouponFactory(shop=product.shop, code="TEN")
+    with tenant(product.shop):
+        Product.cached.by_id.get(product.pk)
+    client.get(page(product), {"coupon": "TEN"})
+
+    stack.raw_connection().execute(f"UPDATE {change}")
+
+    shown = client.get(page(product), {"coupon": "TEN"}).text
+    assert all(old in shown for old in ["$10.00", "5 in stock", "10% off"])
+    assert message in buy(client, product, coupon_code="TEN").text
+    assert not Order.objects.exists()
