@@ -29,6 +29,8 @@ class Config:
     REDIS_TIMEOUT: float = 0.25
     REDIS_CLUSTER: bool = False
     LEDGER_SIZE: int = 200_000
+    EDGE: Mapping[str, Any] = field(default_factory=dict)
+    TRACING: bool = False
 
 
 def positive_number(value: object) -> float | None:

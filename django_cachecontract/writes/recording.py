@@ -175,7 +175,7 @@ def _capture(
     table = tables().get(statement.table)
     if not (table and table.managed) or _widest(transaction, whole) is not whole:
         return None
-    watches = database.catalog.watches[table.name]
+    watches = database.catalog.watches.get(table.name, frozenset())
     wanted = {c for watch in watches if watch.affected_by(whole.changed) for c in watch.columns}
     if not wanted:
         return None

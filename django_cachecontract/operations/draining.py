@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from django.db import connections, router
 
-from .models import Outbox
-from .stores.database import open_database
+from ..models import Outbox
+from ..stores.database import open_database
 
 
 def aliases() -> list[str]:
