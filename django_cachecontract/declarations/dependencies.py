@@ -80,9 +80,9 @@ class Dependencies:
                 what = f"narrows {model._meta.label} by {field!r}"
                 hint = "Name that model's foreign key to the tenant, on a tenant-scoped contract."
                 raise contract.mistake("E010", what, hint)
-            if key.target_field.primary_key and has_one_spelling(key, self._connection):
-                if key in model._meta.local_concrete_fields:
-                    pinned = Pinned(Watch(table, (str(key.column).lower(),)), (0,))
+            in_table = key in model._meta.local_concrete_fields and key.target_field.primary_key
+            if in_table and has_one_spelling(key, self._connection):
+                pinned = Pinned(Watch(table, (str(key.column).lower(),)), (0,))
         self.pinned.append(pinned)
 
     def add_query(

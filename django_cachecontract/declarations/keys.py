@@ -22,7 +22,7 @@ def stored_as(field: AnyField) -> AnyField:
         if isinstance(field, models.ForeignKey):
             field = field.target_field
         elif isinstance(field, models.GeneratedField):
-            field = field.output_field
+            field = field.output_field  # type: ignore[assignment]
         else:
             return field
 

@@ -37,7 +37,7 @@ class ModelContract(Contract):
         self.key_fields = [KeyField(field, self.label) for field in self._key_fields()]
         self._clean_type = self.key_fields[0].clean_type if len(self.key_fields) == 1 else None
         self.tenant_model: type[Model] | None = None
-        self.tenant_path: list[AnyField] = []
+        self.tenant_path: list[models.ForeignKey[Any, Any]] = []
         if self.scoped:
             self._follow_tenant_path()
         self.order_by = self._ordering() if self.is_list else ()

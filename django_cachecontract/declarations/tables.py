@@ -34,7 +34,7 @@ class Table:
     generated: frozenset[str]
     #: Unmanaged models may stand for views, or for tables whose "primary key" repeats.
     managed: bool
-    #: Tables with a foreign key to this one, and those of them that the database itself cascades to.
+    #: Tables with a foreign key to this one, and those that the database itself cascades to.
     referrers: set[str] = field(default_factory=set)
     cascades: set[str] = field(default_factory=set)
 
@@ -70,9 +70,9 @@ def tables_read(sql: str) -> Counter[str]:
     for match in _PATH.finditer(sql):
         keyword = (match["keyword"] or "").upper()
         # Anywhere else, a dotted name is a column and a name after AS is an alias.
-        if keyword in ("FROM", "JOIN") or not (keyword or "." in match["path"]):
-            if (name := table_name(match["path"])) in known:
-                found[name] += 1
+        is_table = keyword in ("FROM", "JOIN") or not (keyword or "." in match["path"])
+        if is_table and (name := table_name(match["path"])) in known:
+            found[name] += 1
     return found
 
 

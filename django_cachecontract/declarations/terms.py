@@ -26,7 +26,7 @@ def as_tuple(value: Any) -> tuple[Any, ...]:
 
 
 class Contract:
-    """The terms that every kind of contract has. Raises ``InvalidContract`` at the first mistake."""
+    """The terms of any kind of contract. Raises ``InvalidContract`` at the first mistake."""
 
     #: None for a contract that caches something other than a model's rows.
     model: type[Model] | None = None

@@ -41,7 +41,7 @@ def is_observed(connection: Connection) -> bool:
 
 def test_case_block(connection: Connection) -> object | None:
     """The innermost ``atomic()`` that a ``TestCase`` opened, if there is one."""
-    blocks: list[Any] = connection.atomic_blocks  # type: ignore[attr-defined]
+    blocks: list[Any] = connection.atomic_blocks
     if not (blocks and blocks[0]._from_testcase):
         return None
     return [block for block in blocks if block._from_testcase][-1]  # type: ignore[no-any-return]
@@ -49,7 +49,7 @@ def test_case_block(connection: Connection) -> object | None:
 
 def in_own_atomic(connection: Connection) -> bool:
     """Whether the application, as opposed to a ``TestCase``, has an ``atomic()`` open."""
-    blocks: list[Any] = connection.atomic_blocks  # type: ignore[attr-defined]
+    blocks: list[Any] = connection.atomic_blocks
     return bool(blocks) and not blocks[-1]._from_testcase
 
 

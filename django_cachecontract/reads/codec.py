@@ -54,14 +54,14 @@ def names_in(blob: bytes) -> list[bytes]:
 
 
 def unseal(key: bytes, blob: bytes) -> tuple[list[bytes], Any, float] | None:
-    """The names, the raw value and the load time. None if the bytes aren't ours, or are outdated."""
+    """The names, the raw value and the load time. None for bytes that we can't vouch for."""
     names = names_in(blob)
     end = _POSITION + 2 + len(names) * NAME_BYTES
     body = blob[end + _SIGNATURE :]
     if not compare_digest(blob[end : end + _SIGNATURE], digest(key + blob[:end] + body)):
         return None
     try:
-        raw, load_seconds = pickle.loads(body)  # noqa: S301
+        raw, load_seconds = pickle.loads(body)
     except Exception:  # Another release's classes.
         return None
     return names, raw, load_seconds

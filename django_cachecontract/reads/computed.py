@@ -116,11 +116,11 @@ class ComputedSource(Source):
         return buffer.getvalue()
 
     def prepare(self, raw: Any) -> tuple[Callable[[], Any], int]:
-        value = pickle.loads(raw)  # noqa: S301
+        value = pickle.loads(raw)
         return (lambda: value) if type(value) in IMMUTABLE else partial(pickle.loads, raw), 0
 
     def same(self, one: Any, other: Any) -> bool:
-        return bool(one == other or pickle.loads(one) == pickle.loads(other))  # noqa: S301
+        return bool(one == other or pickle.loads(one) == pickle.loads(other))
 
     def read_plainly(self, request: Request, keys: Sequence[Key]) -> dict[Key, Any]:
         return {key: self.compute(request, key) for key in keys}
@@ -133,7 +133,7 @@ class ValueSource(ComputedSource):
         contract = self.plan.contract
         rows = contract.shaped(rows_of(contract, request.tenant, key)).using(self.alias)
         assert contract.loader
-        return contract.loader(rows.filter(RawSQL(_GIVEN_ROWS, (), BooleanField())))  # noqa: S611
+        return contract.loader(rows.filter(RawSQL(_GIVEN_ROWS, (), BooleanField())))
 
 
 class _CopyPickler(pickle.Pickler):

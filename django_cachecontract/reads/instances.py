@@ -61,7 +61,7 @@ class Template:
                 n for n, v in values.items() if n in layout.custom or type(v) not in IMMUTABLE
             ]
             values.update(dict.fromkeys(self.fresh))
-        self.related = layout.related and [
+        self.related: Sequence[tuple[Any, Template | None]] = [
             (related.attach, None if row[related.pk_place] is None else Template(related, row))
             for related in layout.related
         ]
@@ -91,7 +91,7 @@ class Template:
         else:
             instance = self._through_from_db(values)
         for attach, related in self.related:
-            attach(instance, related and related.copy())  # type: ignore[misc]
+            attach(instance, related and related.copy())
         return instance
 
     def _through_from_db(self, values: Mapping[str, Any]) -> Model:

@@ -151,12 +151,11 @@ def _overrule_hits(reading: Reading, wanted: list[Wanted]) -> None:
         return
     reading.events["shadow_hits"] += len(hits)
     for each, entry in zip(hits, cached, strict=True):
-        if entry and each.entry and not reading.binding.source.same(entry.raw, each.entry.raw):
-            # A write may have landed between the two reads, so catch up before counting it.
-            if reading.binding.database.catch_up_now(reading.transaction) and reading.is_usable(
-                entry
-            ):
-                reading.events["shadow_mismatches"] += 1
+        if not (entry and each.entry) or reading.binding.source.same(entry.raw, each.entry.raw):
+            continue
+        # A write may have landed between the two reads, so catch up before counting it.
+        if reading.binding.database.catch_up_now(reading.transaction) and reading.is_usable(entry):
+            reading.events["shadow_mismatches"] += 1
 
 
 def _describe(

@@ -97,8 +97,8 @@ class Reader(Generic[Value]):
             return value
         contract = self.contract
         assert contract.model
-        name = contract.model._meta.object_name
-        raise contract.model.DoesNotExist(f"{name} matching {contract.label} does not exist.")
+        message = f"{contract.model._meta.object_name} matching {contract.label} does not exist."
+        raise contract.model.DoesNotExist(message)  # type: ignore[attr-defined]
 
     def _identify_all(self, keys: Iterable[object]) -> list[tuple[Key, Key]]:
         contract = self.contract
@@ -149,7 +149,9 @@ class Reader(Generic[Value]):
                 return None
         if bypassing.get() or events.listeners or computing.get():
             return None
-        alias, schema, varies = DEFAULT_DB_ALIAS, "", ()
+        alias = DEFAULT_DB_ALIAS
+        schema: str | None = ""
+        varies: tuple[str, ...] = ()
         if scope is None:
             if not may_block:
                 return None
@@ -204,7 +206,8 @@ class Reader(Generic[Value]):
         request = Request(transaction.connection, access.tenant, access.vary)
         if outer := computing.get():
             outer.unfit = "bypassed"
-        counts, found, token = counters.of(self.contract.label), {}, computing.set(None)
+        found: dict[Key, Value] = {}
+        counts, token = counters.of(self.contract.label), computing.set(None)
         try:
             for start in range(0, len(keys), lookup.CHUNK):
                 found |= access.binding.source.read_plainly(

@@ -142,7 +142,7 @@ class RowSource(Source):
         contract = self.contract
         if contract.is_row and count > 1:
             message = f"{contract.label} found more than one row for a key."
-            raise contract.model.MultipleObjectsReturned(message)
+            raise contract.model.MultipleObjectsReturned(message)  # type: ignore[attr-defined]
         if count > MAX_LIST_ROWS:
             message = f"{contract.label} found over {MAX_LIST_ROWS} rows for a key. Set limit."
             raise ListTooLong(message)

@@ -18,7 +18,7 @@ from .sources import Request
 # Measured with tracemalloc: an entry's fixed cost, and each value of each row on top of its bytes.
 _ENTRY_OVERHEAD, _CELL_OVERHEAD, _NAME_OVERHEAD = 700, 90, 50
 #: Of its own, so that a program's seeded sequence isn't disturbed.
-_random = random.Random()  # noqa: S311
+_random = random.Random()
 
 
 @dataclass(slots=True)

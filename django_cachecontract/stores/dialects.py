@@ -16,7 +16,7 @@ LAST_TABLE = "cachecontract_switch"
 class Dialect:
     begin = "BEGIN"
     #: Appended to a SELECT to hold its rows until the statement that changes them.
-    lock_for = {"UPDATE": " FOR UPDATE", "DELETE": " FOR UPDATE"}  # noqa: RUF012
+    lock_for = {"UPDATE": " FOR UPDATE", "DELETE": " FOR UPDATE"}
 
     def locate(self, query: Query) -> str | None:
         """What goes before our tables' names, or None where they don't exist."""
@@ -57,7 +57,7 @@ class Dialect:
 
 
 class PostgreSQL(Dialect):
-    lock_for = {"UPDATE": " FOR NO KEY UPDATE", "DELETE": " FOR UPDATE"}  # noqa: RUF012
+    lock_for = {"UPDATE": " FOR NO KEY UPDATE", "DELETE": " FOR UPDATE"}
 
     def locate(self, query: Query) -> str | None:
         found = query(
@@ -101,7 +101,7 @@ class PostgreSQL(Dialect):
 class SQLite(Dialect):
     # Upgrading a read lock fails at once when another writer is ahead, so start as a writer.
     begin = "BEGIN IMMEDIATE"
-    lock_for = {"UPDATE": "", "DELETE": ""}  # noqa: RUF012
+    lock_for = {"UPDATE": "", "DELETE": ""}
 
     def locate(self, query: Query) -> str | None:
         return "" if query("SELECT 1 FROM sqlite_master WHERE name = %s", [LAST_TABLE]) else None

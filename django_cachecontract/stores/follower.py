@@ -89,7 +89,7 @@ class Follower:
                 return
 
     def deliver(self, names: Collection[bytes], marks: Collection[int]) -> bool:
-        """Pass on this process's own commit. Returns whether other processes can now learn of it."""
+        """Pass on this process's own commit. Returns whether others can now learn of it."""
         with self._state:
             self._hear(names, clock.now())
             self.unnumbered += len(marks)

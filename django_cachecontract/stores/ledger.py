@@ -106,7 +106,7 @@ class Ledger:
     def store(
         self, entries: Sequence[tuple[bytes, bytes, int]], leased: Sequence[bytes], owner: bytes
     ) -> int:
-        """Set ``(key, blob, milliseconds)`` entries, and release leases. Returns how many failed."""
+        """Set ``(key, blob, milliseconds)`` entries, and release leases. Counts the failures."""
         script_keys = [*self._keys, *map(self._lease, leased)]
         args: list[Any] = [b"store", b"", len(leased), owner]
         failed = 0

@@ -156,8 +156,8 @@ class Link:
         own = {**self._settings(pool), "connection_class": pool.connection_class}
         if isinstance(pool, SentinelConnectionPool):
             asking = {**(self._options.get("SENTINEL_KWARGS") or {}), **self._patience()}
-            sentinel = Sentinel(self._options["SENTINELS"], sentinel_kwargs=asking)  # type: ignore[no-untyped-call]
-            return sentinel.master_for(pool.service_name, **own)  # type: ignore[no-untyped-call]
+            sentinel = Sentinel(self._options["SENTINELS"], sentinel_kwargs=asking)
+            return sentinel.master_for(pool.service_name, **own)
         return redis.Redis(connection_pool=redis.ConnectionPool(**own))
 
 
@@ -192,7 +192,7 @@ def link() -> Link | None:
     backend = caches[config().CACHE]
     if not isinstance(backend, RedisCache):
         return None
-    options = dict(settings.CACHES[config().CACHE].get("OPTIONS", {}))  # type: ignore[call-overload]
+    options: Any = settings.CACHES[config().CACHE].get("OPTIONS", {})
     return (ClusterLink if config().REDIS_CLUSTER else Link)(backend, options)
 
 

@@ -171,7 +171,7 @@ class Transaction:
             uncommitted[id(self)] = self.names
 
     def disown(self) -> None:
-        """Stop vouching for the outbox rows, which may not exist. The changes still get delivered."""
+        """Stop vouching for the outbox rows, which may not exist, but still deliver."""
         self.pending = [item._replace(mark=item.mark and 0) for item in self.pending]
 
     def end(self) -> None:

@@ -92,7 +92,7 @@ class Capture:
         return self._change(columns, after)
 
     def run_as_one_statement(self, prefix: str) -> tuple[int, Change] | None:
-        """On PostgreSQL, for one row: lock it, write it and add the outbox row in one round trip."""
+        """On PostgreSQL, for one row: lock, write and record it in one round trip."""
         statement, mark = self.statement, outbox.new_mark()
         columns = [name for name in self.columns if name in self.watched]
         image = f"json_build_array({', '.join(self.columns[name] for name in columns)})"

@@ -122,11 +122,11 @@ def _prepare(
     catalog = database.catalog
     if not any(is_watched(change, catalog.watches) for change in changes):
         return False  # Checked again at commit, against a recent copy of the list.
-    if transaction.connection.vendor == "sqlite" and transaction.is_open:
+    first_write = transaction.is_open and not transaction.rows_recorded
+    if first_write and transaction.connection.vendor == "sqlite":
         # Reading before the transaction's first write would forfeit waiting for the write lock.
-        if not transaction.rows_recorded:
-            with suppress(db.Error):
-                transaction.execute(f"DELETE FROM {target or 'cachecontract_log'} WHERE 0")
+        with suppress(db.Error):
+            transaction.execute(f"DELETE FROM {target or 'cachecontract_log'} WHERE 0")
     if catalog.prefix is None or catalog.reconnected or not transaction.is_open:
         database.refresh(transaction)
     return catalog.prefix is not None
@@ -216,7 +216,8 @@ def _fits_one_statement(capture: Capture) -> bool:
 
 
 def _reached(start: Iterable[str], by: str) -> set[str]:
-    known, found, todo = tables(), set(), list(start)
+    found: set[str] = set()
+    known, todo = tables(), list(start)
     while todo:
         table = known.get(todo.pop())
         new: set[str] = getattr(table, by) - found if table else set()
