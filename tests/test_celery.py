@@ -48,7 +48,7 @@ def test_beat_delivers_a_change_whose_writer_was_killed_after_its_commit(stack):
     assert writer.exitcode == -signal.SIGKILL
     assert Notice.objects.get().text == "new"
 
-    # Without the worker nobody delivers, for longer than the worker then needs.
+    # Without the worker nobody delivers, so what follows is its doing.
     for _ in range(20):
         assert reader.call(read, notice.pk) == ("old", True)
         time.sleep(0.1)

@@ -95,5 +95,6 @@ class Measurement:
                 "templates included",
                 f"               {cached.seconds / cached.actions * 1000:.2f} ms a page, "
                 f"against {bypassed.seconds / bypassed.actions * 1000:.2f} ms",
+                "               `manage.py benchmark` times the reads alone",
             ]
         )

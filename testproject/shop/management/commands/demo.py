@@ -1,4 +1,5 @@
 import secrets
+import time
 from contextlib import suppress
 
 from django.conf import settings
@@ -9,6 +10,7 @@ from django.core.servers import basehttp
 from django.db import OperationalError, connection
 from django.urls import reverse
 
+from django_cachecontract.stores.catalog import LISTING_DELAY
 from testproject.shop.demo.measurement import Measurement
 from testproject.shop.demo.seed import seed
 from testproject.shop.demo.traffic import Traffic
@@ -18,6 +20,8 @@ USERNAME = "demo"
 
 class Command(BaseCommand):
     help = "Seed the example shops, play traffic, report what the cache did, and serve the site."
+    # Some checks query the database, so they wait until it is known to answer.
+    requires_system_checks = []
 
     def add_arguments(self, parser):
         parser.add_argument("--no-serve", action="store_true", help="Exit after the report.")
@@ -34,11 +38,14 @@ class Command(BaseCommand):
             connection.ensure_connection()
         except OperationalError as error:
             raise CommandError(f"Cannot open the database. Check DATABASE_URL.\n{error}") from error
+        self.check()
 
         mode = "with Redis" if settings.REDIS_URL else "in embedded mode"
         self.stdout.write(f"Setting up the shops on {connection.display_name}, {mode}.")
         call_command("migrate", verbosity=0)
         traffic = Traffic(seed())
+        # A new contract serves from cache only once every writer has had time to learn of it.
+        time.sleep(LISTING_DELAY)
 
         measurement = Measurement()
         measurement.play(traffic, pages)
