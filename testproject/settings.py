@@ -22,7 +22,6 @@ INSTALLED_APPS = [
     "django_cachecontract",
     "testproject.benchmark",
     "testproject.shop",
-    "testproject.benchmark",
 ]
 
 MIDDLEWARE = [
