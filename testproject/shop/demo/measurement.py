@@ -24,10 +24,6 @@ class Tally:
     bookkeeping_queries: int = 0
     reads: Counter[str] = field(default_factory=Counter)
 
-    @property
-    def queries(self) -> int:
-        return self.shop_queries + self.bookkeeping_queries
-
     @contextmanager
     def measure(self, actions: int) -> Iterator[None]:
         before = Counter(counters.totals())
@@ -75,7 +71,10 @@ class Measurement:
         reads = cached.reads
         hits = reads["memo"] + reads["process"] + reads["redis"]
         total = hits + reads["miss"] + reads["stale"] + reads["bypass"]
-        saved = bypassed.queries - cached.queries
+        uncached = bypassed.shop_queries
+        # Upkeep that happened to fall in a replay is still the cache's cost.
+        bookkeeping = cached.bookkeeping_queries + bypassed.bookkeeping_queries
+        saved = uncached - cached.shop_queries - bookkeeping
         return "\n".join(
             [
                 f"Played {cached.actions:,} page views and {writes.actions:,} writes, "
@@ -85,10 +84,9 @@ class Measurement:
                 f"               memo {reads['memo']:,}, process {reads['process']:,}, "
                 f"Redis {reads['redis']:,}, missed {reads['miss']:,}, stale {reads['stale']:,}, "
                 f"bypassed {reads['bypass']:,}",
-                f"Queries saved  {saved:,} of {bypassed.queries:,} "
-                f"({saved / bypassed.queries:.1%})",
+                f"Queries saved  {saved:,} of {uncached:,} ({saved / uncached:.1%})",
                 f"               the pages still ran {cached.shop_queries:,} loads "
-                f"and {cached.bookkeeping_queries:,} bookkeeping queries",
+                f"and {bookkeeping:,} bookkeeping queries",
                 f"               the writes ran {writes.shop_queries:,} queries on shop tables "
                 f"and {writes.bookkeeping_queries:,} others",
                 f"Speed-up       {bypassed.seconds / cached.seconds:.2f}x for whole pages, "
