@@ -1,0 +1,16 @@
+"""Helpers for the tests of a project that uses contracts. Caching works in tests without them."""
+
+from .assertions import assert_hits, assert_misses, capture_reads
+from .faults import failing_cache, failing_loader
+from .lifecycle import check_contract
+from .time import advance_clock
+
+__all__ = [
+    "advance_clock",
+    "assert_hits",
+    "assert_misses",
+    "capture_reads",
+    "check_contract",
+    "failing_cache",
+    "failing_loader",
+]

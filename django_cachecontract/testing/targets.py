@@ -1,0 +1,15 @@
+"""The ways in which a test may name a contract."""
+
+from ..declarations import registry
+from ..declarations.terms import Contract
+from ..reads.reader import Reader
+
+
+def contract_of(target: object) -> Contract:
+    """Takes ``Product.cached.by_id``, a cached function, or a label."""
+    if isinstance(target, str):
+        return registry.find(target)
+    reader = getattr(target, "cache_reader", lambda: target)()
+    if not isinstance(reader, Reader):
+        raise TypeError(f"Give Model.cached.name, a cached function or a label, not {target!r}.")
+    return reader.contract
