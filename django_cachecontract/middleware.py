@@ -1,18 +1,21 @@
-"""Gives each request one scope and its tenant."""
+"""Gives each request one scope and its tenant, and its response the headers that follow."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
+from inspect import isawaitable
 from typing import Any
 
-from asgiref.sync import iscoroutinefunction, markcoroutinefunction, sync_to_async
-from django.http import HttpRequest
-from django.utils.cache import patch_cache_control
+from asgiref.sync import async_to_sync, iscoroutinefunction, markcoroutinefunction, sync_to_async
+from django.http import HttpRequest, HttpResponseBase
 from django.utils.module_loading import import_string
 
 from . import units
 from .conf import config
 from .context import LazyTenant, Scope, current_scope, current_tenant
+from .http import responses
+from .http.usage import Usage
 
 
 class CacheContractMiddleware:
@@ -20,27 +23,69 @@ class CacheContractMiddleware:
 
     def __init__(self, get_response: Callable[[HttpRequest], Any]) -> None:
         self.get_response = get_response
-
-    async_capable = False
+        self._is_async = iscoroutinefunction(get_response)
+        if self._is_async:
+            markcoroutinefunction(self)
 
     def __call__(self, request: HttpRequest) -> Any:
-        resolver = config().TENANT_RESOLVER
-        scope = Scope(current_scope.get(), request)
-        a = current_scope.set(scope)
-        b = current_tenant.set(
-            LazyTenant(lambda: import_string(resolver)(request))
-            if resolver
-            else current_tenant.get()
-        )
-        try:
+        if self._is_async:
+            return self._acall(request)
+        with _Visit(request) as visit:
             if units.needs_early_check():
-                units.check_early(scope)
+                units.check_early(visit.scope)
             response = self.get_response(request)
-            if scope.accesses:
-                patch_cache_control(response, private=True)
-            return response
-        finally:
-            current_tenant.reset(b)
-            current_scope.reset(a)
-            if units.has_chores():
-                units.do_chores()
+            responses.finish(request, visit.usage, response)
+        if visit.has_chores():
+            units.do_chores()
+        return response
+
+    async def _acall(self, request: HttpRequest) -> HttpResponseBase:
+        with _Visit(request) as visit:
+            if units.needs_early_check():
+                await sync_to_async(units.check_early)(visit.scope)
+            response: HttpResponseBase = await self.get_response(request)
+            responses.finish(request, visit.usage, response)
+        if visit.has_chores():
+            await sync_to_async(units.do_chores)()
+        return response
+
+
+class _Visit:
+    """A request's scope and tenant, for the length of a ``with`` block."""
+
+    __slots__ = ("_tenant", "_tokens", "scope", "usage")
+
+    def __init__(self, request: HttpRequest) -> None:
+        parent = current_scope.get()
+        self.usage = Usage(request, parent.observer if parent else None)
+        self.scope = Scope(parent, request, self.usage)
+        self.scope.user = None  # Not that of a scope around the request, as in a test.
+        resolver = config().TENANT_RESOLVER
+        self._tenant = (
+            LazyTenant(partial(_resolve, resolver, request)) if resolver else current_tenant.get()
+        )
+
+    def __enter__(self) -> _Visit:
+        self._tokens = current_scope.set(self.scope), current_tenant.set(self._tenant)
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        current_scope.reset(self._tokens[0])
+        current_tenant.reset(self._tokens[1])
+
+    def has_chores(self) -> bool:
+        """A request that had nothing to do with the cache doesn't pay for its upkeep."""
+        usage, written = self.usage, self.scope.written
+        return bool(usage.scopes or usage.privacy or written or written is None) and (
+            units.has_chores()
+        )
+
+
+def _resolve(resolver: Any, request: HttpRequest) -> object:
+    found = (import_string(resolver) if isinstance(resolver, str) else resolver)(request)
+    # Async reads leave the event loop before they resolve a tenant, so waiting here is safe.
+    return async_to_sync(_awaited)(found) if isawaitable(found) else found
+
+
+async def _awaited(result: Awaitable[object]) -> object:
+    return await result

@@ -1,0 +1,52 @@
+"""Reads and rewrites the headers that tell caches what they may keep."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from urllib.request import parse_http_list
+
+from django.http import HttpResponseBase
+
+CACHE_CONTROL = "Cache-Control"
+#: Headers that some shared cache obeys in place of Cache-Control, with the value that stops it.
+_OVERRIDES = {"surrogate-control": "no-store", "edge-control": "no-store", "x-accel-expires": "0"}
+
+
+def _name(directive: str) -> str:
+    return directive.partition("=")[0].strip().lower()
+
+
+def directives(response: HttpResponseBase, header: str = CACHE_CONTROL) -> list[tuple[str, str]]:
+    """Each directive's lower-case name and its argument. A name may come more than once."""
+    found = parse_http_list(response.get(header, ""))
+    return [(_name(each), each.partition("=")[2].strip(' "')) for each in found]
+
+
+def overrides(response: HttpResponseBase) -> list[str]:
+    """The response's headers that overrule Cache-Control, such as those of RFC 9213."""
+    names = map(str.lower, response.headers)
+    return [name for name in names if name in _OVERRIDES or name.endswith("-cache-control")]
+
+
+def rewrite(response: HttpResponseBase, add: list[str], drop: Collection[str]) -> None:
+    # Not patch_cache_control(): it can't drop a directive, and it splits quoted lists.
+    gone = {*drop, *map(_name, add), ""}
+    kept = [d for d in parse_http_list(response.get(CACHE_CONTROL, "")) if _name(d) not in gone]
+    # Ours go first, where a quote that the view left open can't swallow them.
+    response[CACHE_CONTROL] = ", ".join(add + kept)
+
+
+def make_private(response: HttpResponseBase, *, no_store: bool) -> None:
+    add = ["private", "no-store"] if no_store else ["private"]
+    if response.get(CACHE_CONTROL, ours := ", ".join(add)) == ours:
+        response[CACHE_CONTROL] = ours
+    else:
+        # must-understand lets a cache ignore no-store (RFC 9111, 5.2.2.3).
+        rewrite(response, add, ["public", "s-maxage", *["must-understand"] * no_store])
+    for name in overrides(response):
+        response[name] = _OVERRIDES.get(name, "no-store")
+
+
+def is_no_store(response: HttpResponseBase) -> bool:
+    names = dict(directives(response))
+    return "no-store" in names and "must-understand" not in names

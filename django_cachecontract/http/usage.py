@@ -1,0 +1,87 @@
+"""What one request has read, gathered as it reads."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from django.http import HttpRequest, HttpResponseBase
+
+from .. import clock
+from ..context import Observer, Scope, current_scope
+from ..declarations.terms import Contract
+
+if TYPE_CHECKING:
+    from ..reads.binding import Access
+
+#: Who may keep a response: any cache, the user's own, or none.
+ANYONE, PRIVATE, NO_STORE = range(3)
+#: Scopes are kept until the response leaves, with their memos, so not too many.
+MAX_SCOPES = 32
+_ATTRIBUTE = "_cachecontract_usage"
+
+
+class HeadersAlreadySent(RuntimeError):
+    """A streamed body read data that its headers would let a cache keep."""
+
+
+class Usage:
+    """The observer of a request's scope, and of the scopes inside it."""
+
+    #: How closely the most private data that was read must be kept.
+    privacy = ANYONE
+    #: What the headers of a streamed body say, once they are settled.
+    promised: int | None = None
+    lost_scopes = False
+    #: Set by ``edge_cache``: the headers that name the tenant, and what the view returned.
+    tenant_headers: tuple[str, ...] | None = None
+    offered: HttpResponseBase | None = None
+    #: Why that response isn't public after all.
+    objection: str | None = None
+    #: What this package has put into headers that it shares with others.
+    tags = cache_status = server_timing = ""
+
+    def __init__(self, request: HttpRequest, outer: Observer | None) -> None:
+        self.began = clock.now()
+        self.scopes: list[Scope] = []
+        self._outer = outer
+        setattr(request, _ATTRIBUTE, self)
+
+    @staticmethod
+    def of(request: HttpRequest | None) -> Usage | None:
+        return getattr(request, _ATTRIBUTE, None)
+
+    def contract_used(self, contract: Contract, tenant_id: object, per_schema: bool) -> None:
+        if contract.sensitive:
+            privacy = NO_STORE
+        else:
+            privacy = PRIVATE if contract.scoped or per_schema or is_personal(contract) else ANYONE
+        if self.promised is not None and privacy > self.promised:
+            needed = "no-store" if contract.sensitive else "private"
+            raise HeadersAlreadySent(
+                f"{contract.label} was read in a streamed body whose headers have gone without "
+                f"Cache-Control: {needed}. Decorate the view with never_cache."
+            )
+        if self._outer:
+            self._outer.contract_used(contract, tenant_id, per_schema)
+        if privacy > self.privacy:
+            self.privacy = privacy
+        scope = current_scope.get()
+        if scope and scope not in self.scopes and self.promised is None:
+            if len(self.scopes) < MAX_SCOPES:
+                self.scopes.append(scope)
+            else:
+                self.lost_scopes = True
+
+    def accesses(self) -> list[Access]:
+        return [access for scope in self.scopes for access in list(scope.accesses.values())]
+
+    def release(self) -> None:
+        """Free the memos now, rather than when the garbage collector finds their cycles."""
+        while self.scopes:
+            self.scopes.pop().accesses.clear()
+        self.offered = None
+
+
+def is_personal(contract: Contract) -> bool:
+    """A function may tell people apart by anything, so it counts as the user does."""
+    return bool(contract.vary) and any(by != "locale" for by in contract.vary)
