@@ -27,19 +27,27 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 class LazyTenant:
     """A tenant that is worked out when a read first needs it."""
 
-    __slots__ = ("_find", "id")
+    __slots__ = ("_find", "_id", "_request", "_user")
 
-    def __init__(self, find: Callable[[], object]) -> None:
+    def __init__(self, find: Callable[[], object], request: HttpRequest | None = None) -> None:
         self._find = find
-        self.id: object = None
+        self._request = vars(request) if request else {}
+        self._id: object = None
+        self._user: object = None
+
+    @property
+    def id(self) -> object:
+        """None until resolved, and again once a login or an API's authentication sets the user."""
+        return self._id if self._request.get("user") is self._user else None
 
     def resolve(self) -> object:
         # "No tenant" isn't remembered: authentication may happen later in the request.
-        if self.id is None:
+        if self._id is None or self._request.get("user") is not self._user:
             # While the resolver runs there is no tenant, so it can read SHARED contracts only.
             with tenant(None):
-                self.id = registry.tenant_id(self._find())
-        return self.id
+                self._id = registry.tenant_id(self._find())
+            self._user = self._request.get("user")
+        return self._id
 
 
 class Observer(Protocol):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from django.db.models import Model
 from django.db.models.signals import class_prepared
@@ -19,13 +19,16 @@ if TYPE_CHECKING:
 allow_meta_option("cache_contracts")
 
 
-class Contracts:
+Row = TypeVar("Row")
+
+
+class Contracts(Generic[Row]):
     """``Model.cached``: a reader for each of the model's contracts, by name."""
 
     def __init__(self, model: type[Model]) -> None:
         self._model = model
 
-    def __getattr__(self, name: str) -> Reader[Any]:
+    def __getattr__(self, name: str) -> Reader[Row]:
         if name.startswith("_"):
             raise AttributeError(name)
         # The read path imports this app's models, which can't be done while apps are loading.
@@ -37,7 +40,7 @@ class Contracts:
             raise AttributeError(
                 f"{label} has no cache contract {name!r}. {suggest(name, list(declared))}"
             )
-        reader: Reader[Any] = Reader(lambda: registry.resolve(self._model, name))
+        reader: Reader[Row] = Reader(lambda: registry.resolve(self._model, name))
         setattr(self, name, reader)
         return reader
 
@@ -49,9 +52,9 @@ class _PerModel:
     """Keeps a subclass from answering with its parent's instances."""
 
     def __init__(self) -> None:
-        self._by_model: dict[type[Model], Contracts] = {}
+        self._by_model: dict[type[Model], Contracts[Any]] = {}
 
-    def __get__(self, instance: object, owner: type[Model]) -> Contracts:
+    def __get__(self, instance: object, owner: type[Model]) -> Contracts[Any]:
         try:
             return self._by_model[owner]
         except KeyError:

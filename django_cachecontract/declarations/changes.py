@@ -40,7 +40,8 @@ def canonical(value: object) -> Value:
 def purge_name(contract: str | None = None, tenant: object = None, key: object = None) -> bytes:
     """The name of a contract, a tenant, a contract within a tenant, or one normalised key."""
     parts = map(str, key) if isinstance(key, tuple) else ()
-    return name_of("purge", contract, canonical(tenant), "key" if key is not None else "", *parts)
+    name = name_of("purge", contract, canonical(tenant), "key" if key is not None else "", *parts)
+    return b"\0\0" + name[2:]  # Recognisable, since no stale value may be served after a purge.
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from django.db import models
 from django.db.models import Model
 
 from ..internals.connections import Connection
@@ -19,7 +18,7 @@ from ..internals.queries import Column, Compiled, Join
 from .changes import Watch, canonical
 from .model_terms import ModelContract
 from .tables import has_one_spelling, table_name, tables_read
-from .terms import Contract
+from .terms import Contract, TenantField
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ class Dependencies:
         #: Tables that a loader may read as it likes.
         self.declared: set[str] = set()
         for model, tenant_field in _with_implied_tables(contract):
-            self._add_declared(contract, model, tenant_field)
+            self._add_declared(model, tenant_field)
 
     @property
     def watches(self) -> frozenset[Watch]:
@@ -70,19 +69,18 @@ class Dependencies:
             found += [link.watch, link.fallback.watch]
         return frozenset(found)
 
-    def _add_declared(self, contract: Contract, model: type[Model], field: str | None) -> None:
+    def _add_declared(self, model: type[Model], key: TenantField | None) -> None:
         table = table_name(model._meta.db_table)
         self.declared.add(table)
         pinned = Pinned(Watch(table, ()), ())
-        if field is not None:
-            key = next((f for f in model._meta.concrete_fields if f.name == field), None)
-            if not (contract.scoped and isinstance(key, models.ForeignKey)):
-                what = f"narrows {model._meta.label} by {field!r}"
-                hint = "Name that model's foreign key to the tenant, on a tenant-scoped contract."
-                raise contract.mistake("E010", what, hint)
-            in_table = key in model._meta.local_concrete_fields and key.target_field.primary_key
-            if in_table and has_one_spelling(key, self._connection):
-                pinned = Pinned(Watch(table, (str(key.column).lower(),)), (0,))
+        in_table = key in model._meta.local_concrete_fields
+        if (
+            key
+            and in_table
+            and key.target_field.primary_key
+            and has_one_spelling(key, self._connection)
+        ):
+            pinned = Pinned(Watch(table, (str(key.column).lower(),)), (0,))
         self.pinned.append(pinned)
 
     def add_query(
@@ -143,7 +141,7 @@ def _columns_read(join: Join, query: Compiled) -> tuple[str, ...] | None:
     return tuple(sorted(str(field.column).lower() for field in read))
 
 
-def _with_implied_tables(contract: Contract) -> Iterator[tuple[type[Model], str | None]]:
+def _with_implied_tables(contract: Contract) -> Iterator[tuple[type[Model], TenantField | None]]:
     """The declared models, their parents, and the many-to-many tables between them."""
     named = [*contract.depends, *filter(None, [contract.model])]
     for model, tenant_field in contract.depends.items():

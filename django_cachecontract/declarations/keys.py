@@ -1,5 +1,6 @@
 """Turns the values that callers give into one spelling per key."""
 
+import re
 from datetime import UTC, datetime
 from decimal import Decimal
 from enum import Enum
@@ -14,6 +15,7 @@ from ..exceptions import InvalidKey
 
 AnyField: TypeAlias = "models.Field[Any, Any]"
 MAX_KEY_LENGTH = 4096
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
 
 def stored_as(field: AnyField) -> AnyField:
@@ -34,10 +36,10 @@ class KeyField:
         self.field = field
         self.label = label
         self.target = stored_as(field)
-        own = type(self.target).__module__.startswith("django.")
+        self.is_built_in = type(self.target).__module__.startswith("django.")
         #: Values of this type need no normalising.
         self.clean_type: type | None = None
-        if own and isinstance(self.target, models.IntegerField):
+        if self.is_built_in and isinstance(self.target, models.IntegerField):
             self.clean_type = int
 
     def normalise(self, value: Any) -> Any:
@@ -53,8 +55,8 @@ class KeyField:
             raise self._invalid("None")
         if isinstance(value, str | Promise):
             value = str.__str__(str(value))  # Not a subclass, such as SafeString.
-            if len(value) > MAX_KEY_LENGTH or "\0" in value:
-                raise self._invalid(f"text with a NUL or over {MAX_KEY_LENGTH} characters")
+            if len(value) > MAX_KEY_LENGTH or _UNSTORABLE.search(value):
+                raise self._invalid(f"text that is unstorable or over {MAX_KEY_LENGTH} characters")
         try:
             return self._convert(value)
         except (ValidationError, ValueError, TypeError, ArithmeticError):
@@ -79,8 +81,8 @@ class KeyField:
             # to_python() would take anything, by its str().
             if type(clean) is str and not isinstance(value, str | int | UUID):
                 raise TypeError
-        elif isinstance(target, models.IntegerField) and isinstance(value, float | Decimal):
-            if clean != value:
+        elif isinstance(target, models.IntegerField) and type(clean) is int:
+            if clean != value and not isinstance(value, str):  # int() would cut 1.5 down to 1.
                 raise ValueError
         elif isinstance(clean, datetime):
             clean = target.get_prep_value(clean)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,7 +17,7 @@ from .keys import AnyField, KeyField
 from .terms import Contract, as_tuple
 
 MAX_LIST_ROWS = 10_000
-_DECIDES_ACCESS = re.compile(r"passw(or)?d|permission|^is_superuser$|^is_staff$", re.IGNORECASE)
+_AMBIENT_MANAGERS = ("django.contrib.sites.", "django_scopes.", "django_multitenant.")
 
 
 class ModelContract(Contract):
@@ -35,6 +34,8 @@ class ModelContract(Contract):
         self.existence_filter: bool = getattr(declaration, "existence_filter", False)
         self.select_related: tuple[str, ...] = as_tuple(getattr(declaration, "select_related", ()))
         self.key_fields = [KeyField(field, self.label) for field in self._key_fields()]
+        # A custom field may be an encrypted one.
+        self.may_store_keys = not self.vary and all(part.is_built_in for part in self.key_fields)
         self._clean_type = self.key_fields[0].clean_type if len(self.key_fields) == 1 else None
         self.tenant_model: type[Model] | None = None
         self.tenant_path: list[models.ForeignKey[Any, Any]] = []
@@ -48,8 +49,7 @@ class ModelContract(Contract):
             hint = "Add a UniqueConstraint on the key and the tenant, or use CachedList."
             raise self.mistake("E003", "has a key that isn't unique within its tenant", hint)
         self._check_query()
-        if secret := next(self._access_data(), None):
-            self.treat_as_sensitive(f"holds {secret}")
+        self.guard_access_data()
 
     @property
     def tenant_lookup(self) -> str:
@@ -161,6 +161,10 @@ class ModelContract(Contract):
         if manager is not None and manager not in self.model._meta.managers_map:
             hint = suggest(manager, list(self.model._meta.managers_map))
             raise self.mistake("E001", f"names the unknown manager {manager!r}", hint)
+        kinds = type(self.model._meta.managers_map[manager]).__mro__ if manager else ()
+        if any(kind.__module__.startswith(_AMBIENT_MANAGERS) for kind in kinds):
+            what = "names a manager that filters by the current site or scope, unlike its key"
+            raise self.mistake("E001", what, "Leave manager out, and name that field as tenant.")
         try:
             self.shaped(QuerySet(self.model))
         except (FieldError, TypeError, ValueError) as error:
@@ -169,9 +173,12 @@ class ModelContract(Contract):
                 raise self.mistake("E001", f"has a query that fails ({error})", hint) from None
         parts = Q(condition).flatten() if condition else ()
         if any(isinstance(part, Now | Random) for part in parts):
-            self.changes_with_time = True
-            self.ttl = min(self.ttl, self.max_stale)
-            self.negative_ttl = min(self.negative_ttl, self.ttl)
+            self.bound_by_expiry()
+
+    def bound_by_expiry(self) -> None:
+        self.changes_with_time = True
+        self.ttl = min(self.ttl, self.max_stale)
+        self.negative_ttl = min(self.negative_ttl, self.ttl)
 
     def models_held(self) -> Iterator[type[Model]]:
         yield self.model
@@ -188,13 +195,3 @@ class ModelContract(Contract):
                     raise self.mistake("E001", what, suggest(name, list(joinable)))
                 model = joinable[name]
                 yield model
-
-    def _access_data(self) -> Iterator[str]:
-        for model in [*list(self.models_held()), *self.depends]:
-            meta = (model._meta.concrete_model or model)._meta
-            if meta.app_label == "auth" or _DECIDES_ACCESS.search(meta.object_name or ""):
-                yield f"{meta.label} rows"
-            for field in meta.concrete_fields:
-                target = field.related_model._meta.label if field.related_model else ""
-                if _DECIDES_ACCESS.search(field.name) or target == "auth.Group":
-                    yield f"{meta.label}.{field.name}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from functools import reduce
 from operator import or_
@@ -23,7 +24,12 @@ from .tables import has_one_spelling
 from .terms import Contract
 
 Key = tuple[Any, ...]
+_READS_THE_CLOCK = re.compile(
+    r"\bCURRENT_(?:TIME|DATE)|_TIMESTAMP\(\)|\bNOW\(|'NOW'", re.IGNORECASE
+)
 MAX_LINKED_ROWS = 200
+#: Stands for an integer that no column can hold, which SQLite would refuse. It matches no row.
+OUT_OF_RANGE = 1e30
 
 
 class Plan:
@@ -50,6 +56,11 @@ class QueryPlan(Plan):
         self._by_nulls: dict[tuple[bool, ...], tuple[Compiled, list[Any]]] = {}
         self._probes: dict[tuple[Column, tuple[bool, ...]], Sql] = {}
         self.query, conditions = self._compiled(connection, (False,) * len(contract.key_fields))
+        again = self.one(connection, [0] * (1 + len(contract.key_fields)))
+        #: A manager that filters by ``timezone.now()`` gives other parameters every time.
+        self._is_steady = repr(again.params) == repr(self.query.sql.params)
+        if not self._is_steady or _READS_THE_CLOCK.search(self.query.sql.text):
+            contract.bound_by_expiry()
         columns: list[Column | None] = [self.query.column_of(c) for c in conditions]
         self.dependencies.add_query(contract, self.query, [None] * (not contract.scoped) + columns)
         self.watches = self.dependencies.watches
@@ -65,7 +76,7 @@ class QueryPlan(Plan):
         self.shape = name_of(
             self.shape.hex(),
             self.query.sql.text,
-            repr(self.query.sql.params) if contract.declaration.manager is None else None,
+            repr(self.query.sql.params) if self._is_steady else None,
             fingerprint(contract.loader),
             *held,
         )
@@ -78,6 +89,14 @@ class QueryPlan(Plan):
 
     def one(self, connection: Connection, parameters: Sequence[Any]) -> Sql:
         return self._compiled(connection, _nulls(parameters))[0].sql
+
+    def manager_has_changed(self, connection: Connection) -> bool:
+        """Whether a named manager now filters by something other than what was planned."""
+        if self.contract.declaration.manager is None:
+            return False
+        planned, now = self.query.sql, self.one(connection, [0] * (1 + len(self.key_places)))
+        same_values = not self._is_steady or repr(now.params) == repr(planned.params)
+        return not (same_values and now.text == planned.text)
 
     def probe(self, connection: Connection, parameters: Sequence[Any], column: Column) -> Sql:
         """SQL for a column's values in the key's rows, those that the condition hides included."""
@@ -163,6 +182,6 @@ def _for_database(part: KeyField | None, value: Any, connection: Connection) -> 
     if part is None or value is None:
         return None
     if type(value) is int and isinstance(part.target, models.IntegerField) and part.clean_type:
-        # SQLite refuses integers that are this large. As floats they match no row anywhere.
-        return value if -(2**63) <= value < 2**64 - 2**63 * (connection.vendor != "mysql") else 1e30
+        highest = 2**64 if connection.vendor == "mysql" else 2**63
+        return value if -(2**63) <= value < highest else OUT_OF_RANGE
     return part.target.get_db_prep_value(value, connection)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 from django.apps import apps
 from django.db.models import Model
@@ -15,6 +15,8 @@ from .contracts import CachedList, CachedRow, CachedValue, ModelDeclaration
 from .keys import KeyField
 from .model_terms import ModelContract
 from .terms import Contract
+
+AnyContract = TypeVar("AnyContract", bound=Contract)
 
 _declared: dict[type[Model], list[Any]] = {}
 _name_taken: set[type[Model]] = set()
@@ -56,6 +58,14 @@ def resolve(model: type[Model], name: str) -> ModelContract:
     if tenants and contract.scoped and contract.tenant_model is not tenants:
         what = f"leads to {contract.tenant_model!r}, but the tenant model is {tenants._meta.label}"
         raise contract.mistake("E006", what, "All tenant fields must point to one model.")
+    return _with_tenancy_checked(contract)
+
+
+def _with_tenancy_checked(contract: AnyContract) -> AnyContract:
+    tenants = tenant_model()
+    for model, field in contract.depends.items():
+        if field and tenants and field.related_model._meta.concrete_model is not tenants:
+            raise contract.wrongly_narrowed(model)
     if tenants and not contract.scoped and not contract.approved_by:
         for held in [*contract.models_held(), *contract.depends]:
             if _points_to(held, tenants, set()):
@@ -72,7 +82,7 @@ def _terms(model: type[Model], name: str) -> ModelContract:
 
 @cache
 def _resolve_standalone(label: str) -> Contract:
-    return _standalone[label]()
+    return _with_tenancy_checked(_standalone[label]())
 
 
 def _points_to(model: type[Model], target: type[Model], seen: set[type[Model]]) -> bool:

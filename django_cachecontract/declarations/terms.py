@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import fields
-from typing import Any
+from typing import Any, TypeAlias
 
 from django.apps import apps
-from django.db.models import Model
+from django.db.models import ForeignKey, Model
 
 from ..conf import config, positive_number, suggest
 from ..exceptions import InvalidContract
 from .contracts import SHARED, Declaration, Vary
 
+TenantField: TypeAlias = "ForeignKey[Any, Any]"
+
 DEFAULT_TTL = 300.0
 DEFAULT_NEGATIVE_TTL = 30.0
 DEFAULT_MAX_BYTES = 2**20
+_DECIDES_ACCESS = re.compile(r"passw(or)?d|permission|^is_superuser$|^is_staff$", re.IGNORECASE)
 DEFAULTABLE = [f.name for f in fields(Declaration) if f.name not in {"name", "depends"}]
 
 
@@ -54,9 +58,11 @@ class Contract:
         self.stale_while_revalidate = self._flag("stale_while_revalidate")
         self.vary: tuple[Vary, ...] = tuple(map(self._vary, as_tuple(self._term("vary"))))
         #: Other models that are read, each with its tenant field if only that tenant's rows are.
-        self.depends: dict[type[Model], str | None] = self._depends()
+        self.depends: dict[type[Model], TenantField | None] = self._depends()
         #: Whether the result can change with no write, so that only expiry bounds it.
         self.changes_with_time = False
+        #: Whether an entry in Redis may say which tenant and key it is for.
+        self.may_store_keys = False
         self.sensitive = False
         if self._flag("sensitive"):
             self.treat_as_sensitive("is sensitive")
@@ -80,6 +86,24 @@ class Contract:
             raise self.mistake("E009", f"{why}, so it can't serve stale values", hint)
         self.sensitive = True
         self.stale_if_error = self.stale_while_revalidate = False
+
+    def models_held(self) -> Iterator[type[Model]]:
+        """The models whose rows an entry holds."""
+        return iter(())
+
+    def guard_access_data(self) -> None:
+        if secret := next(self._access_data(), None):
+            self.treat_as_sensitive(f"holds {secret}")
+
+    def _access_data(self) -> Iterator[str]:
+        for model in [*list(self.models_held()), *self.depends]:
+            meta = (model._meta.concrete_model or model)._meta
+            if meta.app_label == "auth" or _DECIDES_ACCESS.search(meta.object_name or ""):
+                yield f"{meta.label} rows"
+            for field in meta.concrete_fields:
+                target = field.related_model._meta.label if field.related_model else ""
+                if _DECIDES_ACCESS.search(field.name) or target == "auth.Group":
+                    yield f"{meta.label}.{field.name}"
 
     def _term(self, name: str) -> Any:
         value = getattr(self.declaration, name)
@@ -116,10 +140,27 @@ class Contract:
             return str(by).lower()
         raise self.mistake("E005", f"varies by {by!r}", "Give 'user', 'locale' or a function.")
 
-    def _depends(self) -> dict[type[Model], str | None]:
+    def _depends(self) -> dict[type[Model], TenantField | None]:
         given = self.declaration.depends
         named = given if isinstance(given, Mapping) else dict.fromkeys(as_tuple(given))
-        return {self._find_model(reference): field for reference, field in named.items()}
+        found = {self._find_model(reference): field for reference, field in named.items()}
+        return {model: self._tenant_field(model, field) for model, field in found.items()}
+
+    def _tenant_field(self, model: type[Model], name: str | None) -> TenantField | None:
+        if name is None:
+            return None
+        for field in model._meta.concrete_fields:
+            if (
+                self.scoped
+                and isinstance(field, ForeignKey)
+                and name in (field.name, field.attname)
+            ):
+                return field
+        raise self.wrongly_narrowed(model)
+
+    def wrongly_narrowed(self, model: type[Model]) -> InvalidContract:
+        hint = "Name that model's foreign key to the tenant, on a tenant-scoped contract."
+        return self.mistake("E010", f"can't narrow {model._meta.label} in depends", hint)
 
     def _find_model(self, reference: Any) -> type[Model]:
         if isinstance(reference, type) and issubclass(reference, Model):

@@ -21,6 +21,7 @@ from ..stores.database import Database
 from ..stores.memory import NO_SHELF, Entry, memory
 from ..stores.transactions import Transaction, uncommitted
 from . import codec
+from .computed import ComputedSource
 from .sources import Source
 
 if TYPE_CHECKING:
@@ -70,7 +71,8 @@ class Binding:
         home = (catalog.prefix or "").removesuffix(".")
         #: Whether the data is a tenant's by the schema that it is in.
         self.per_schema = bool(self.schema) and (not schemas or any(s != home for s in schemas))
-        if self.schema is None or (self.schema and not self.plan.watches):
+        # What is computed may draw on any contract, and so on any of the schema's tables.
+        if self.schema is None or (self.schema and isinstance(source, ComputedSource)):
             self.per_schema = True
         where = schemas or self.schema
         shape = ascii(
@@ -143,7 +145,7 @@ class Access:
 
     __slots__ = (
         "binding", "counts", "follower", "invalidations", "max_stale", "memo", "mode", "oldest",
-        "outcomes", "prefix", "scope", "shelf", "shelf_name", "tenant", "vary",
+        "outcomes", "prefix", "scope", "seconds", "shelf", "shelf_name", "tenant", "vary",
     )  # fmt: skip
 
     def __init__(
@@ -155,6 +157,8 @@ class Access:
         self.oldest = float("inf")
         #: Outcomes other than memory hits, with their reasons: ``("miss", "cold")``.
         self.outcomes: set[tuple[str, str]] | None = None
+        #: Time spent in reads that needed more than memory.
+        self.seconds = 0.0
         self.bind(binding)
 
     def bind(self, binding: Binding) -> None:
@@ -242,6 +246,9 @@ class Access:
             elif any(pinned.parameters):
                 names.append(pinned.exact_name(parameters))
         return names
+
+    def origin(self, key: Key) -> tuple[object, Key] | None:
+        return (self.tenant, key) if self.binding.contract.may_store_keys else None
 
     def redis_key(self, key_id: Key) -> bytes:
         binding = self.binding

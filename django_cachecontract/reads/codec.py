@@ -1,6 +1,6 @@
 """An entry's bytes in Redis.
 
-    position (12) | count (2) | names (8 each) | signature (16) | pickle of (raw, load seconds)
+    position (12) | count (2) | names (8 each) | signature (16) | pickle of (raw, load seconds, origin)
 
 The ledger's script reads the first three. The signature covers everything and the key too, so
 nothing is unpickled that this project didn't store under this very key.
@@ -39,8 +39,9 @@ def digest(data: bytes) -> bytes:
     return blake2b(data, key=_secret(), digest_size=_SIGNATURE).digest()
 
 
-def serialise(raw: Any, load_seconds: float) -> bytes:
-    return pickle.dumps((raw, load_seconds), 5)
+def serialise(raw: Any, load_seconds: float, origin: Any = None) -> bytes:
+    """``origin`` is the tenant and the key, for a process that finds the entry by scanning."""
+    return pickle.dumps((raw, load_seconds, origin), 5)
 
 
 def seal(key: bytes, position: bytes, names: Sequence[bytes], body: bytes) -> bytes:
@@ -55,13 +56,24 @@ def names_in(blob: bytes) -> list[bytes]:
 
 def unseal(key: bytes, blob: bytes) -> tuple[list[bytes], Any, float] | None:
     """The names, the raw value and the load time. None for bytes that we can't vouch for."""
+    opened = _open(key, blob)
+    return opened and opened[:3]
+
+
+def unseal_origin(key: bytes, blob: bytes) -> tuple[list[bytes], Any, Any] | None:
+    """The names, the raw value and the origin."""
+    opened = _open(key, blob)
+    return opened and (opened[0], opened[1], opened[3])
+
+
+def _open(key: bytes, blob: bytes) -> tuple[list[bytes], Any, float, Any] | None:
     names = names_in(blob)
     end = _POSITION + 2 + len(names) * NAME_BYTES
     body = blob[end + _SIGNATURE :]
     if not compare_digest(blob[end : end + _SIGNATURE], digest(key + blob[:end] + body)):
         return None
     try:
-        raw, load_seconds = pickle.loads(body)
+        raw, load_seconds, origin = pickle.loads(body)
     except Exception:  # Another release's classes.
         return None
-    return names, raw, load_seconds
+    return names, raw, load_seconds, origin

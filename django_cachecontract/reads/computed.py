@@ -24,7 +24,7 @@ from ..internals.models import Snapshot, mark_as_copy
 from ..stores.memory import Entry
 from ..stores.transactions import Transaction
 from .instances import IMMUTABLE
-from .sources import Loaded, Request, Source
+from .sources import Loaded, Request, Source, ambient_manager
 
 #: Tells the rows that a loader was given from other reads of the same table.
 _GIVEN_ROWS = "1 = 1 /* cached rows */"
@@ -131,6 +131,8 @@ class ValueSource(ComputedSource):
 
     def compute(self, request: Request, key: Key) -> object:
         contract = self.plan.contract
+        if self.plan.manager_has_changed(request.connection):
+            raise ambient_manager(contract)
         rows = contract.shaped(rows_of(contract, request.tenant, key)).using(self.alias)
         assert contract.loader
         return contract.loader(rows.filter(RawSQL(_GIVEN_ROWS, (), BooleanField())))

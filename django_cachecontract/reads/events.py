@@ -23,9 +23,9 @@ class Read:
     seconds: float
 
 
-def bypassed(contract: Contract, count: int) -> Read:
+def bypassed(contract: Contract, count: int, seconds: float) -> Read:
     outcomes = {"bypass": count}
-    return Read(contract=contract, outcomes=outcomes, reasons=("bypassed",), age=0, seconds=0)
+    return Read(contract=contract, outcomes=outcomes, reasons=("bypassed",), age=0, seconds=seconds)
 
 
 #: Each is called on the reading thread, in the reader's context, after the read.

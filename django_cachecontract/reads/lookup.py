@@ -26,7 +26,7 @@ def read(
     keys: Sequence[tuple[Key, Key]],
     rebind: Callable[[], None],
     *,
-    refresh_within: float = 0,
+    refresh_within: float | None = None,
 ) -> list[Entry]:
     """An entry for each ``(key, id)``. Those that expire in ``refresh_within`` are loaded again."""
     began = perf_counter()
@@ -41,6 +41,9 @@ def read(
         computing.reset(token)
 
     entries, counts = [], access.counts
+    if refresh_within is not None:  # Nobody asked for these, so they are neither hits nor misses.
+        counts.events["refreshed"] += len(wanted)
+        return [each.entry for each in wanted if each.entry]
     for each in wanted:
         entry, outcome = each.entry, each.outcome
         assert entry is not None
@@ -56,8 +59,10 @@ def read(
             access.remember(each.id, entry)
         if outer:
             outer.inherit(entry, each.unfit)
+    seconds = perf_counter() - began
+    access.seconds += seconds
     for listener in events.listeners:
-        listener(_describe(access, wanted, entries, perf_counter() - began))
+        listener(_describe(access, wanted, entries, seconds))
     return entries
 
 
@@ -66,7 +71,7 @@ def _read_chunk(
     transaction: Transaction,
     wanted: list[Wanted],
     rebind: Callable[[], None],
-    refresh_within: float,
+    refresh_within: float | None,
 ) -> None:
     reading = Reading(access, transaction)
     proven = True
@@ -111,7 +116,7 @@ def _read_chunk(
 
 
 def _look_in_memory(
-    reading: Reading, wanted: Wanted, obstacle: str | None, refresh_within: float
+    reading: Reading, wanted: Wanted, obstacle: str | None, refresh_within: float | None
 ) -> None:
     access, now = reading.access, clock.now()
     remembered = access.memo.get(wanted.id)
@@ -125,10 +130,10 @@ def _look_in_memory(
             continue
         if not reading.is_usable(entry):
             wanted.reason = "expired" if now >= entry.expires else "invalidated"
-        elif now + refresh_within >= entry.refresh_at:
+        elif now + (refresh_within or 0) >= entry.refresh_at:
             wanted.refreshing, wanted.reason = True, "refreshed early"
-        elif reading.prove():
-            entry.hits += outcome == "process"
+        elif reading.prove() and reading.is_usable(entry):  # Proving may bring news of it.
+            entry.hits += outcome == "process" and refresh_within is None
             reading.answer(wanted, entry, outcome)
             return
     if wanted.previous is None and hash((access.prefix, wanted.id)) in memory().evicted:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from time import perf_counter
 from typing import Any, Generic, TypeVar
 from weakref import WeakSet
 
@@ -18,7 +19,7 @@ from ..context import LazyTenant, Scope, bypassing, current_scope, current_tenan
 from ..declarations.model_terms import ModelContract
 from ..declarations.plans import Key, Plan, QueryPlan
 from ..declarations.terms import Contract
-from ..exceptions import InvalidKey, TenantRequired
+from ..exceptions import InvalidContract, InvalidKey, TenantRequired
 from ..stores import counters
 from ..stores.catalog import MAX_AGE
 from ..stores.database import Database
@@ -193,7 +194,9 @@ class Reader(Generic[Value]):
             if not entry.absent
         }
 
-    def entries(self, wanted: Sequence[tuple[Key, Key]], refresh_within: float = 0) -> list[Entry]:
+    def entries(
+        self, wanted: Sequence[tuple[Key, Key]], refresh_within: float | None = None
+    ) -> list[Entry]:
         access, transaction = self.access()
 
         def rebind() -> None:
@@ -207,6 +210,7 @@ class Reader(Generic[Value]):
         if outer := computing.get():
             outer.unfit = "bypassed"
         found: dict[Key, Value] = {}
+        began = perf_counter()
         counts, token = counters.of(self.contract.label), computing.set(None)
         try:
             for start in range(0, len(keys), lookup.CHUNK):
@@ -215,11 +219,13 @@ class Reader(Generic[Value]):
                 )
         finally:
             computing.reset(token)
+        seconds = perf_counter() - began
+        access.seconds += seconds
         counts.bypass += len(keys)
         counts.events["bypass:bypassed"] += len(keys)
         access.outcomes = {*(access.outcomes or ()), ("bypass", "bypassed")}
         for listener in events.listeners:
-            listener(events.bypassed(self.contract, len(keys)))
+            listener(events.bypassed(self.contract, len(keys), seconds))
         return {key[0] if len(key) == 1 else key: value for key, value in found.items()}
 
     def access(self) -> tuple[Access, Transaction]:
@@ -271,7 +277,11 @@ def reader_for(contract: Contract) -> Reader[Any]:
     if isinstance(contract, ModelContract):
         reader: Reader[Any] = getattr(contract.model.cached, contract.name)  # type: ignore[attr-defined]
         return reader
-    return next(reader for reader in list(_readers) if reader.contract.label == contract.label)
+    for reader in list(_readers):
+        with suppress(InvalidContract):
+            if reader.contract.label == contract.label:
+                return reader
+    raise LookupError(f"{contract.label} has no reader.")
 
 
 def _alias(contract: Contract) -> str:

@@ -9,8 +9,9 @@ from typing import Any
 from ..declarations.changes import canonical
 from ..declarations.dependencies import Linked
 from ..declarations.model_terms import MAX_LIST_ROWS
-from ..declarations.plans import MAX_LINKED_ROWS, Key, Plan, QueryPlan
-from ..exceptions import ListTooLong
+from ..declarations.plans import MAX_LINKED_ROWS, OUT_OF_RANGE, Key, Plan, QueryPlan
+from ..declarations.terms import Contract
+from ..exceptions import ListTooLong, UndeclaredDependency
 from ..internals.connections import Connection
 from ..internals.models import make_ordinary
 from ..internals.queries import Sql
@@ -86,6 +87,13 @@ class Source:
         return {value for (value,) in run(connection, probe, parameters)}
 
 
+def ambient_manager(contract: Contract) -> UndeclaredDependency:
+    return UndeclaredDependency(
+        f"{contract.label} names a manager whose filters have changed since its first use, so "
+        "they depend on something that the key doesn't hold. Use condition in its place."
+    )
+
+
 def run(connection: Connection, sql: Sql, parameters: Sequence[Any]) -> list[Row]:
     with connection.cursor() as cursor:
         cursor.execute(sql.text, sql.bind(parameters))
@@ -106,6 +114,8 @@ class RowSource(Source):
 
     def load(self, request: Request, keys: Sequence[Key]) -> list[Loaded]:
         plan, connection = self.plan, request.connection
+        if plan.manager_has_changed(connection):
+            raise ambient_manager(self.contract)
         parameters = [plan.parameters(connection, request.tenant, key) for key in keys]
         batched = self._batch(request, keys, parameters) if len(keys) > 1 else {}
         loaded = []
@@ -126,6 +136,8 @@ class RowSource(Source):
         places = [place for place in plan.key_places if place is not None]
         exact = plan.keys_have_one_spelling
         if len(places) < len(keys[0]) or not (exact or self.contract.is_row):
+            return {}
+        if any(value is OUT_OF_RANGE for values in parameters for value in values):
             return {}
         by_key: dict[tuple[str | None, ...], list[Row]] = {}
         for row in run(request.connection, plan.many(request.connection, request.tenant, keys), ()):

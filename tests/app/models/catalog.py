@@ -1,11 +1,14 @@
 """Models that between them use every kind of key, join and field."""
 
 import uuid
+from contextvars import ContextVar
 
 import django
 from django.db import models
 from django.db.models import Count, Exists, F, OuterRef, Q, Sum
 from django.db.models.signals import post_init, pre_save
+from django.utils import timezone
+from django.utils.translation import get_language
 
 from django_cachecontract import SHARED, CachedList, CachedRow, CachedValue, register
 
@@ -41,8 +44,15 @@ class Recall(models.Model):
 
 
 class VisibleItems(models.Manager):
+    wanted = {"active": True}
+
     def get_queryset(self):
-        return super().get_queryset().filter(active=True).annotate(worth=F("stock") * 2)
+        return super().get_queryset().filter(**self.wanted).annotate(worth=F("stock") * 2)
+
+
+class RecentItems(models.Manager):
+    def get_queryset(self):
+        return super().get_queryset().filter(touched__lte=timezone.now())
 
 
 class Item(models.Model):
@@ -64,6 +74,7 @@ class Item(models.Model):
 
     objects = models.Manager()
     visible = VisibleItems()
+    recent = RecentItems()
 
     class Meta:
         unique_together = [("shop", "code")]
@@ -73,6 +84,7 @@ class Item(models.Model):
             CachedRow(name="on_sale", key=["pk"], manager="visible", **TERMS),
             CachedRow(name="trusted_one", key=["pk"], condition=Q(maker__trusted=True), **TERMS),
             CachedList(name="on_shelf", key=["shelf"], order_by=["code"], limit=3, **TERMS),
+            CachedList(name="recent", key=["shelf"], manager="recent", **TERMS),
             CachedList(name="by_double", key=["double"], **TERMS),
             CachedList(name="by_two", key=["shelf", "active"], **TERMS),
             CachedList(
@@ -89,6 +101,7 @@ class Item(models.Model):
                 loader=lambda rows: rows.aggregate(n=Sum("stock"))["n"],
                 **TERMS,
             ),
+            CachedValue(name="first", key=["shelf"], loader=lambda rows: rows.first(), **TERMS),
             CachedValue(
                 name="labels",
                 key=["pk"],
@@ -229,6 +242,29 @@ class Tracked(models.Model):
 
 
 post_init.connect(lambda instance, **_: setattr(instance, "seen", True), Tracked, weak=False)
+
+
+role = ContextVar("role")
+
+
+class Greeting(models.Model):
+    #: Tests choose what the "custom" contract computes.
+    loader = None
+
+    class Meta:
+        cache_contracts = [
+            CachedValue(
+                name="personal",
+                vary=["user", "locale", lambda: role.get()],
+                loader=lambda rows: (get_language(), role.get(), rows.count(), uuid.uuid4()),
+                **TERMS | {"tenant": SHARED},
+            ),
+            CachedValue(
+                name="custom",
+                loader=lambda rows: Greeting.loader(rows),
+                **TERMS | {"tenant": SHARED},
+            ),
+        ]
 
 
 class Diary(models.Model):

@@ -1,0 +1,274 @@
+"""What comes back equals what the ORM gives, and belongs to the caller alone."""
+
+import datetime as dt
+import pickle
+import re
+import uuid
+from copy import copy
+from decimal import Decimal
+
+import pytest
+from django.db import DatabaseError, connection
+from django.db.models import F
+from django.utils.safestring import mark_safe
+
+from django_cachecontract import InvalidKey, bypass, tenant
+from django_cachecontract.exceptions import UndeclaredDependency
+from tests.app.models.catalog import Brand, Cafe, Greeting, Item, Sample, Tracked
+from tests.catalog import plain, stock_shop
+from tests.harness import loads
+from tests.harness.factories import ShopFactory
+
+MOMENT = dt.datetime(2024, 2, 29, 23, 59, 58, 123456, tzinfo=dt.UTC)
+EVERYTHING = {
+    "big": -(2**63),
+    "binary": b"\x00\xff",
+    "boolean": False,
+    "char": "naïve ' %s \"",
+    "date": MOMENT.date(),
+    "datetime": MOMENT,
+    "decimal": Decimal("100.500"),
+    "duration": dt.timedelta(days=-1, microseconds=5),
+    "email": "a@example.com",
+    "file": "uploads/a.txt",
+    "path": "a.txt",
+    "float": 0.1,
+    "address": "2001:db8::1",
+    "json": {"a": [1, None, {"b": True}]},
+    "small": 7,
+    "slug": "a-b",
+    "text": "line\nline",
+    "time": MOMENT.time(),
+    "url": "https://example.com/",
+    "secret": "plain words",
+}
+
+
+def described(instance):
+    values = plain(instance) | {"file": instance.file.name}
+    return {name: (type(value).__name__, value) for name, value in values.items()}
+
+
+def read_sample(pk):
+    return described(Sample.cached.by_id.get(pk))
+
+
+def test_every_built_in_field_in_every_tier(stack):
+    for values in (EVERYTHING, {}, {"json": "text"}):
+        pk = Sample.objects.create(**values).pk
+        expected = described(Sample.objects.get(pk=pk))
+        assert read_sample(pk) == read_sample(pk) == expected
+        assert stack.process().call(read_sample, pk) == expected
+    if stack.redis:
+        client = stack.redis.client()
+        stored = b"".join(client.get(key) for key in client.scan_iter("*by_id*"))
+        assert b"sdrow nialp" in stored
+        assert b"plain words" not in stored
+
+
+def test_spellings_of_a_key_share_one_entry(stack):
+    sample = Sample.objects.create(**EVERYTHING)
+    spellings = {
+        Sample.cached.by_id: [
+            sample.pk,
+            str(sample.pk).upper(),
+            sample.pk.hex,
+            sample,
+            [sample.pk],
+        ],
+        Sample.cached.by_boolean: [False, 0, "False", "false", "0"],
+        Sample.cached.by_char: [sample.char, mark_safe(sample.char)],
+        Sample.cached.by_date: [sample.date, "2024-02-29", "2024-2-29"],
+        Sample.cached.by_datetime: [MOMENT, "2024-03-01T01:59:58.123456+02:00"],
+        Sample.cached.by_decimal: [Decimal("100.5"), "100.50", 100.5, "1.005e2"],
+    }
+    for reader, keys in spellings.items():
+        with loads() as queries:
+            assert all(reader.get(key) in (sample, [sample]) for key in keys), reader
+        assert len(queries) == 1, reader
+    sample.delete()
+    for reader, keys in spellings.items():
+        assert not any(reader.get_many(keys[:2]).values()), reader
+
+
+@pytest.mark.stacks("sqlite-embedded", "postgres-redis")
+def test_spellings_of_a_tenant_and_keys_that_match_nothing(stack):
+    a = stock_shop()
+    with loads() as queries:
+        for shop in (a.shop, a.shop.pk, str(a.shop.pk), f" {a.shop.pk} "):
+            with tenant(shop):
+                for pk in (a.item.pk, str(a.item.pk), float(a.item.pk), Decimal(a.item.pk)):
+                    assert Item.cached.by_id.get(pk) == a.item
+    assert len(queries) == 1
+    with tenant(a.shop):
+        assert Item.cached.by_id.get_many([10**30, -(10**30), 0]) == {}
+        with pytest.raises(Item.DoesNotExist):
+            Item.cached.by_id.get(10**30)
+        with pytest.raises(Item.DoesNotExist):
+            Item.cached.by_code.get("' OR 1=1 --")
+
+
+@pytest.mark.stacks("sqlite-embedded")
+def test_bad_keys_name_the_contract_and_not_the_value(stack):
+    a = stock_shop()
+    bad = [(), (1, 2), ("hunter2",), (None,), (1.5,), (True,), (a.brand,), (Item(),), ({},)]
+    with tenant(a.shop):
+        for key in bad:
+            with pytest.raises(InvalidKey, match=re.escape("app.Item.by_id")) as raised:
+                Item.cached.by_id.get(*key)
+            assert "hunter2" not in str(raised.value)
+        for code in (object(), "a\0", "x" * 5000, b"A", "\ud800"):
+            with pytest.raises(InvalidKey, match=re.escape("app.Item.by_code")):
+                Item.cached.by_code.get(code)
+        for keys in ("123", 5, None):
+            with pytest.raises(InvalidKey, match="list of keys"):
+                Item.cached.by_id.get_many(keys)
+    for wrong in (a.item, "a-slug", uuid.uuid4()):
+        with pytest.raises(InvalidKey, match="tenant"), tenant(wrong):
+            Item.cached.by_id.get(1)
+
+
+@pytest.mark.stacks("sqlite-embedded", "postgres-redis")
+class TestCopies:
+    @pytest.fixture
+    def a(self, stack):
+        a = stock_shop()
+        Item.objects.update(extras={"sizes": [1]})
+        with tenant(a.shop):
+            yield a
+
+    def outdated(self, a):
+        """A copy, after which somebody else changes the row."""
+        item = Item.cached.by_code.get("A")
+        Item.objects.update(name="newer", stock=9, active=False)
+        return item
+
+    def stored(self, a, *fields):
+        return Item.objects.values_list(*fields).get(pk=a.item.pk)
+
+    def test_changing_one_affects_no_other(self, a):
+        for _ in range(3):
+            item, items = Item.cached.by_code.get("A"), Item.cached.on_shelf.get(a.shelf)
+            counts = Item.cached.shelves.get()
+            assert (item.name, item.extras, item.brand.name) == ("item", {"sizes": [1]}, "brand")
+            assert (items, counts, item._state.adding) == (a.items, {"a": 3}, False)
+            item.name = item.brand.name = "mine"
+            item.extras["sizes"].append(2)
+            items.clear()
+            counts.clear()
+
+    def test_constructors_and_receivers_run(self, a):
+        pk = Tracked.objects.create(name="first").pk
+        for _ in range(2):
+            tracked = Tracked.cached.by_id.get(pk)
+            assert (tracked.first_name, tracked.seen) == ("first", True)
+        Tracked.objects.update(name="newer")
+        tracked.save()
+        assert Tracked.objects.get().name == "newer"
+
+    def test_a_bare_save_writes_nothing_old(self, a):
+        item = self.outdated(a)
+        item.full_clean()
+        item.save()
+        assert self.stored(a, "name", "stock", "active") == ("newer", 9, False)
+        assert self.stored(a, "touched")[0] > a.item.touched
+
+    def test_assignments_are_saved_even_of_the_same_value(self, a):
+        item = self.outdated(a)
+        item.active = True
+        item.shelf = a.spare
+        item.save()
+        assert self.stored(a, "name", "active", "shelf") == ("newer", True, a.spare.pk)
+
+    def test_changes_in_place_expressions_and_receivers_are_saved(self, a):
+        item = self.outdated(a)
+        item.extras["sizes"][0] = True
+        item.stock = F("stock") + 1
+        item.name = "slugged"
+        item.save()
+        extras, *rest = self.stored(a, "extras", "stock", "slug", "active")
+        assert (repr(extras), *rest) == ("{'sizes': [True]}", 10, "slugged", False)
+
+    def test_a_change_that_is_changed_back_is_saved_both_times(self, a):
+        item = self.outdated(a)
+        item.extras["sizes"].append(2)
+        item.save()
+        item.extras["sizes"].pop()
+        item.save()
+        assert self.stored(a, "extras") == ({"sizes": [1]},)
+
+    def test_joined_pickled_and_computed_copies_are_guarded_too(self, a):
+        item = Item.cached.by_code.get("A")
+        cafe, computed = Cafe.cached.by_id.get(a.cafe.pk), Item.cached.first.get(a.shelf)
+        copies = [item.brand, pickle.loads(pickle.dumps(item)), copy(item), cafe, computed]
+        for model in (Item, Brand, Cafe):
+            model.objects.update(name="newer")
+        for each in copies:
+            each.save()
+            assert type(each).objects.get(pk=each.pk).name == "newer"
+
+    def test_a_copy_never_inserts_but_can_be_cloned(self, a):
+        item = self.outdated(a)
+        Item.objects.filter(pk=item.pk).delete()
+        with pytest.raises(DatabaseError, match="never inserts"):
+            item.save()
+        assert Item.objects.count() == 2
+        item.pk = None
+        item.save()
+        assert Item.objects.get(pk=item.pk).name == "item"
+
+    def test_update_fields_and_bypass_save_as_ever(self, a):
+        with bypass():
+            ordinary = Item.cached.by_code.get("A")
+        self.outdated(a).save(update_fields=["stock"])
+        assert self.stored(a, "name", "stock") == ("newer", 1)
+        Brand.objects.update(name="newer")
+        ordinary.save()
+        ordinary.brand.save()
+        assert (self.stored(a, "name"), Brand.objects.get().name) == (("item",), "brand")
+
+
+@pytest.mark.stacks("sqlite-embedded", "postgres-redis")
+def test_a_loader_may_read_only_what_it_declares(stack):
+    a = stock_shop()
+
+    def raw():
+        with connection.cursor() as cursor:
+            cursor.execute("select count(*) from app_greeting g, APP_BRAND")
+
+    for table, read in [
+        ("app_brand", lambda rows: Brand.objects.count()),
+        ("app_greeting", lambda rows: Greeting.objects.count()),
+        ("app_greeting", lambda rows: rows.filter(pk__in=Greeting.objects.values("pk")).count()),
+        ("app_brand", lambda rows: Brand.objects.all()),
+        ("app_brand", lambda rows: raw()),
+    ]:
+        Greeting.loader = staticmethod(read)
+        with pytest.raises(UndeclaredDependency, match=f"app.Greeting.custom.*'{table}'"):
+            Greeting.cached.custom.get()
+
+    def one_tenants_item(rows):
+        with tenant(a.shop):
+            return Item.cached.by_id.get(a.item.pk)
+
+    Greeting.loader = staticmethod(one_tenants_item)
+    with pytest.raises(UndeclaredDependency, match="a tenant's data"):
+        Greeting.cached.custom.get()
+    Greeting.loader = staticmethod(lambda rows: lambda: None)
+    with pytest.raises(TypeError, match=r"app\.Greeting\.custom.*pickled"):
+        Greeting.cached.custom.get()
+
+
+def test_a_loader_inherits_what_its_cached_reads_depend_on(stack):
+    ShopFactory()
+    tracked = Tracked.objects.create(name="first")
+    Tracked.cached.by_id.get(tracked.pk)
+    Greeting.loader = staticmethod(
+        lambda rows: (rows.count(), Tracked.cached.by_id.get(tracked).name)
+    )
+    assert Greeting.cached.custom.get() == (0, "first")
+    with loads() as queries:
+        assert Greeting.cached.custom.get() == (0, "first")
+    assert queries == []
+    Tracked.objects.update(name="second")
+    assert Greeting.cached.custom.get() == (0, "second")

@@ -1,0 +1,98 @@
+"""The parser may fail to understand a statement, but must never misunderstand one."""
+
+import pytest
+
+from django_cachecontract.declarations.changes import Change, Watch, by_table
+from django_cachecontract.writes.statements import Opaque, Write, parse
+
+
+def test_the_orms_update():
+    statement = parse(
+        'UPDATE "T" SET "a" = %s, "B" = (SELECT 1, \', WHERE \' FROM "u" WHERE "x" = %s) '
+        'WHERE ("T"."id" = %s AND NOT ("T"."c" = %s) AND "T"."d" IN (%s)) RETURNING "T"."a"'
+    )
+    assert (statement.table, statement.assigned, statement.counts) == ("t", ("a", "b"), (2, 3, 0))
+    assert (statement.pinned, statement.returning) == ({"id", "d"}, '"T"."a"')
+
+
+@pytest.mark.parametrize(
+    "where",
+    [
+        '"t"."id" = %s OR 1 = 1',
+        '("t"."id" = %s) OR ("t"."id" = %s)',
+        'NOT ("t"."id" = %s)',
+        '"t"."id" IN (%s, %s)',
+        'COALESCE(x AND "t"."id" = %s AND y, true)',
+        '"t"."a" BETWEEN 1 AND "t"."id" = %s',
+        '"t"."id" = %s + "t"."a"',
+    ],
+)
+def test_conditions_that_pin_nothing(where):
+    statement = parse(f'DELETE FROM "t" WHERE {where}')
+    assert isinstance(statement, Write)
+    assert statement.pinned == set()
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        'UPDATE "t" SET "a" = 1; DELETE FROM "u"',
+        'UPDATE "t" SET "a" = "u"."a" FROM "u" WHERE "t"."id" = %s',
+        'UPDATE "t" SET ("a", "b") = (1, 2)',
+        'UPDATE "t" SET "a" = 1, b = 2',
+        'UPDATE "t" x SET "a" = 1',
+        'UPDATE "t" SET "a" = \'\\\', "b" = \'\' -- \'',
+        'UPDATE "t" SET "a" = $$ WHERE $$',
+        'UPDATE "t" SET "a" = %(a)s',
+        'DELETE FROM "t" USING "u" WHERE "t"."id" = %s',
+        'DELETE FROM "t" WHERE CURRENT OF c',
+        'DELETE FROM "t" WHERE "a" = 1 LIMIT 1',
+        'INSERT INTO "t" ("a") SELECT "a" FROM "u"',
+        'INSERT INTO "t" ("a") VALUES (1) ON CONFLICT ("a") DO UPDATE SET b = 1',
+        'INSERT OR REPLACE INTO "t" ("a") VALUES (1)',
+        "select 1; update t set a = 1",
+        "-- select\nupdate t set a = 1",
+        "copy t from stdin",
+        "with x as (delete from t returning 1) select * from x for update",
+    ],
+)
+def test_other_writes_name_their_table(sql):
+    statement = parse(sql)
+    assert isinstance(statement, Opaque)
+    assert statement.names("t")
+    assert not statement.names("t2")
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "select * from t for update",
+        "/* note */ SELECT updated, deleted_at FROM t",
+        "(SELECT 1 FROM t) UNION (SELECT 2 FROM t FOR NO KEY UPDATE)",
+        "WITH x AS (SELECT replace(a, 'b', 'c') FROM t) SELECT * FROM x",
+        "CREATE INDEX i ON t (a)",
+        'SAVEPOINT "t"',
+    ],
+)
+def test_reads_name_none(sql):
+    assert not parse(sql).names("t")
+
+
+def test_names_are_the_same_in_every_release():
+    """Overlapping releases invalidate for each other through these."""
+    watch = Watch("shop_product", ("shop_id", "sku"))
+    payload = (
+        '{"table":"shop_product","verb":"UPDATE","columns":["sku","shop_id"],"rows":[["é",7]]}'
+    )
+    names = Change.decode(payload).affected_names(by_table([watch]))
+    assert (watch.id, [name.hex() for name in names]) == ("e326a0e6841b96f5", ["0e0538114f806ef1"])
+
+
+@pytest.mark.parametrize(
+    "payload",
+    ["", "[]", '{"table":"t"}', '{"table":"t","verb":"X","columns":["a"],"rows":[[]]}',
+     '{"table":"t","verb":"X","names":["zz"]}', '{"table":"t","verb":"X","newer":1}'],
+)  # fmt: skip
+def test_payloads_that_cannot_be_trusted(payload):
+    with pytest.raises(ValueError):
+        Change.decode(payload)
