@@ -37,12 +37,12 @@ def joined_rows(bench):
 
 
 def wide_rows(bench):
-    Datasheet.objects.bulk_create(
+    sheets = Datasheet.objects.bulk_create(
         Datasheet(shop_id=shop, revision=n, title=f"Sheet {n}")
         for shop in bench.shops
         for n in range(20)
     )
-    stored = data.stored(Datasheet)
+    stored = {sheet.pk: sheet for sheet in sheets}
     keys = {shop: [key for key in stored if stored[key].shop_id == shop] for shop in bench.shops}
     yield from bench.warm_requests(client.datasheet, keys, 20, matching(stored))
 
