@@ -8,17 +8,19 @@ that key. So it can't deny a row, and steps aside for exactly the keys that it c
 from __future__ import annotations
 
 import threading
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from cachebox import LRUCache
 from django import db
+from django.db.models import Q, QuerySet
 from rbloom import Bloom
 
 from .. import clock
 from ..declarations.changes import canonical
-from ..declarations.plans import QueryPlan, rows_of
+from ..declarations.plans import QueryPlan
 from ..internals.queries import Compiled
-from .loading import moment_of_load
+from .loading import may_hold_unseen_writes, moment_of_load
 from .sources import run
 from .wanted import Reading, Wanted
 
@@ -35,45 +37,48 @@ class Filter:
     keys: Bloom | None = None
     tick: int = 0
     expires: float = clock.NEVER
-    #: Keys that turned out to be absent, and that it didn't answer.
+    #: Absent keys that it couldn't vouch for. A false positive is no reason to build again.
     unanswered: int = 0
     #: Building again must not cost more than the misses that it saves.
     threshold: int = MISSES_BEFORE_BUILDING
 
-    @property
-    def size(self) -> int:
-        return 300 + (self.keys.size_in_bits // 8 if self.keys is not None else 0)
+
+def _size(_: Hashable, held: Filter) -> int:
+    return 600 + (0 if held.keys is None else held.keys.size_in_bits // 8)
 
 
 class Filters:
     """One contract's filters, by tenant."""
 
     def __init__(self) -> None:
-        self.by_tenant: LRUCache[object, Filter] = LRUCache(10_000)
+        self.by_tenant: LRUCache[Hashable, Filter] = LRUCache(MAX_BYTES, getsizeof=_size)
         self.building = threading.Lock()
+
+
+def _whose(reading: Reading) -> Hashable:
+    return reading.access.shelf_name, reading.access.vary  # Row security may depend on either.
 
 
 def deny_absent(reading: Reading, wanted: list[Wanted]) -> None:
     filters, plan = reading.binding.filters, reading.binding.plan
-    found = filters.by_tenant.get(reading.access.shelf_name) if filters else None
+    found = filters.by_tenant.get(_whose(reading)) if filters else None
     if found is None or found.keys is None or not reading.prove():
         return
     for each in wanted:
         parameters = plan.parameters(reading.request.connection, reading.access.tenant, each.key)
-        if tuple(map(canonical, parameters[1:])) not in found.keys:
-            entry = reading.new_entry(
-                each, (), each.names, size=0, tick=found.tick, proof=clock.NEVER
-            )
-            entry.refresh_at = entry.expires = found.expires
-            if reading.is_usable(entry):
-                reading.events["filtered"] += 1
-                reading.answer(each, entry, "process")
-                continue
+        if tuple(map(canonical, parameters[1:])) in found.keys:
+            continue
+        entry = reading.new_entry(each, (), each.names, tick=found.tick, proof=clock.NEVER)
+        entry.refresh_at = entry.expires = found.expires
+        if reading.is_usable(entry):
+            reading.events["filtered"] += 1
+            reading.answer(each, entry, "process")
         else:
-            found.unanswered -= 1  # A false positive is no reason to build again.
+            found.unanswered += 1
 
 
 def note_absent(reading: Reading, count: int) -> None:
+    """Build a filter once enough loads have found nothing."""
     binding, plan = reading.binding, reading.binding.plan
     # Where two spellings are one key, or a join decides, the keys' own names prove nothing.
     if not isinstance(plan, QueryPlan) or not plan.keys_have_one_spelling:
@@ -81,17 +86,16 @@ def note_absent(reading: Reading, count: int) -> None:
     if any(not link.only_selected for link in plan.dependencies.linked):
         return
     filters = binding.filters = binding.filters or Filters()
-    found = filters.by_tenant.setdefault(reading.access.shelf_name, Filter())
-    found.unanswered = max(found.unanswered, 0) + count
+    found = filters.by_tenant.setdefault(_whose(reading), Filter())
+    if found.keys is None:
+        found.unanswered += count
     if found.unanswered < found.threshold or reading.transaction.pending:
         return
-    if filters.building.acquire(blocking=False):
+    if not may_hold_unseen_writes(reading) and filters.building.acquire(blocking=False):
         try:
-            filters.by_tenant[reading.access.shelf_name] = _build(reading, plan)
-            while sum(each.size for each in filters.by_tenant.values()) > MAX_BYTES:
-                filters.by_tenant.popitem()
-        except db.Error:
             found.unanswered = 0
+            filters.by_tenant[_whose(reading)] = _build(reading, plan)
+        except db.Error:
             if reading.transaction.is_open:
                 raise
         finally:
@@ -101,13 +105,16 @@ def note_absent(reading: Reading, count: int) -> None:
 def _build(reading: Reading, plan: QueryPlan) -> Filter:
     contract, connection = plan.contract, reading.request.connection
     stamp, started = moment_of_load(reading)
-    columns = [part.field.attname for part in contract.key_fields]
-    keys = rows_of(contract, reading.access.tenant).order_by().values_list(*columns)
-    rows = run(connection, Compiled(keys[: MAX_KEYS + 1], connection).sql, ())
+    # Neither the manager nor the condition: what they let through can change with no write.
+    rows = QuerySet(contract.model).order_by()
+    if contract.scoped:
+        rows = rows.filter(Q((contract.tenant_lookup, reading.access.tenant)))
+    columns = rows.values_list(*[part.field.attname for part in contract.key_fields])
+    keys = run(connection, Compiled(columns[: MAX_KEYS + 1], connection).sql, ())
     reading.events["filter_builds"] += 1
-    threshold = max(MISSES_BEFORE_BUILDING, len(rows) // 200)
-    if stamp is None or len(rows) > MAX_KEYS:
+    threshold = max(MISSES_BEFORE_BUILDING, len(keys) // 200)
+    if stamp is None or len(keys) > MAX_KEYS:
         return Filter(threshold=threshold * 10)
-    bloom = Bloom(max(len(rows), 100), FALSE_POSITIVE_RATE)
-    bloom.update(tuple(map(canonical, row)) for row in rows)
+    bloom = Bloom(max(len(keys), 1_000), FALSE_POSITIVE_RATE)
+    bloom.update(tuple(map(canonical, key)) for key in keys)
     return Filter(bloom, stamp.tick, started + contract.ttl, threshold=threshold)

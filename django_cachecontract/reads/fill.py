@@ -1,74 +1,92 @@
 """Handles misses so that each key is loaded once, however many readers want it.
 
 A reader first deals with every key that is its own to load, and only then waits for others, so
-batches can't deadlock. Every wait ends at one deadline, after which the reader loads for itself.
+batches can't deadlock. Every wait ends at a deadline, after which the reader loads for itself.
 """
 
 from __future__ import annotations
 
-import os
 import threading
+from contextlib import suppress
 
 from .. import clock
 from ..conf import config
-from ..stores.ledger import LEASED
+from ..stores.ledger import new_owner
 from . import codec, flights, loading
+from .flights import Flight
 from .wanted import Reading, Wanted
 
 SHORTEST_POLL, LONGEST_POLL = 0.002, 0.05
+# In leases. Each is longer than the last, so that one reader can take over and serve the rest.
+LEASE_WAIT, FLIGHT_WAIT, TOTAL_WAIT = 1.25, 1.5, 2
+#: When this many other processes have held a lease and left nothing usable, the value is too large
+#: to store, changes faster than it loads, or fails. Queueing for the lease would only add delay.
+MAX_HOLDERS = 2
 
 
 def fill(reading: Reading, wanted: list[Wanted]) -> None:
     # A slow load is worth a longer wait, but not without end.
-    patience = config().LOAD_WAIT
-    patience = min(max(patience, 2 * reading.binding.workload.load_seconds), 10 * patience)
-    deadline = clock.now() + patience
-    stale = reading.contract.stale_while_revalidate
+    lease = config().LOAD_WAIT
+    lease = min(max(lease, 2 * reading.binding.workload.load_seconds), 10 * lease)
+    began = clock.now()
+    deadline = began + TOTAL_WAIT * lease
     while wanted:
-        mine, theirs = [], []
-        try:
-            for each in wanted:
-                flight, is_pilot = flights.board(
-                    (reading.access.prefix, reading.access.shelf_name, each.id)
-                )
-                if is_pilot:
-                    each.flight = flight
-                    mine.append(each)
-                elif flight.pilot == threading.get_ident():
-                    mine.append(
-                        each
-                    )  # A loader is asking for its own key, or a hook for its caller's.
-                elif not reading.fall_back(each, may_be_stale=stale, reason="revalidating"):
-                    theirs.append((each, flight))
-            _fly(reading, mine, deadline, patience)
-        finally:
-            for each in mine:
-                reading.land(each, None)
-
+        theirs = _take_off(reading, wanted, lease, min(clock.now() + LEASE_WAIT * lease, deadline))
         for each, flight in theirs:
-            # The pilot itself waits until the deadline, so allow for its load after that.
-            if not flight.wait(deadline + patience / 2 - clock.now()):
+            overdue = flight.started + FLIGHT_WAIT * lease
+            if flight.wait(min(overdue, deadline) - clock.now()):
+                _take_result(reading, each, flight, began)
+            elif overdue <= deadline:
                 flight.abandon()
-            elif (entry := flight.entry) and reading.prove() and reading.is_usable(entry):
-                reading.events["coalesced"] += 1
-                reading.answer(each, entry, "process")
         wanted = [each for each, _ in theirs if each.entry is None]
-        if wanted and clock.now() > deadline + patience:
+        if wanted and clock.now() >= deadline:
             reading.events["wait_timeouts"] += len(wanted)
-            loading.load(reading, wanted)
-            return
+            return loading.load(reading, wanted)
 
 
-def _fly(reading: Reading, wanted: list[Wanted], deadline: float, lease: float) -> None:
+def _take_off(
+    reading: Reading, wanted: list[Wanted], lease: float, deadline: float
+) -> list[tuple[Wanted, Flight]]:
+    """Answer the keys that no other thread is loading. Returns the rest, with their flights."""
+    access, stale = reading.access, reading.contract.stale_while_revalidate
+    mine, nested, theirs = [], [], []
+    try:
+        for each in wanted:
+            flight, is_pilot = flights.board((access.prefix, access.shelf_name, each.id))
+            if is_pilot:
+                each.flight = flight
+                mine.append(each)
+            elif flight.pilot == threading.get_ident():
+                nested.append(each)  # A loader wants a key of its own batch, which it has leased.
+            elif not reading.fall_back(each, may_be_stale=stale, reason="revalidating"):
+                theirs.append((each, flight))
+        if nested:
+            loading.load(reading, nested)
+        _fly(reading, mine, lease, deadline)
+    finally:
+        for each in mine:
+            each.land(None)
+    return theirs
+
+
+def _take_result(reading: Reading, wanted: Wanted, flight: Flight, asked: float) -> None:
+    entry = flight.entry
+    if entry is None or not reading.transaction.names.isdisjoint(entry.names):
+        return
+    # A load that began after this read did is as good as its own, even if a write has overtaken it.
+    if entry.proof > asked or (reading.prove() and reading.is_usable(entry)):
+        reading.events["coalesced"] += 1
+        reading.answer(wanted, entry, "process")
+
+
+def _fly(reading: Reading, wanted: list[Wanted], lease: float, deadline: float) -> None:
     stale, pause = reading.contract.stale_while_revalidate, SHORTEST_POLL
-    owner = os.urandom(8)
+    owner = new_owner()
     wanted = [each for each in wanted if not _was_just_filled(reading, each)]
     while wanted:
-        elsewhere: list[Wanted] = []
         try:
-            elsewhere = _fetch(reading, wanted, owner, lease)
-            waiting = set(map(id, elsewhere))
-            if mine := [w for w in wanted if w.entry is None and id(w) not in waiting]:
+            mine, elsewhere = _fetch(reading, wanted, owner, lease)
+            if mine:
                 loading.load(reading, mine, owner)
         finally:
             loading.share(reading, [], wanted, owner)
@@ -77,10 +95,9 @@ def _fly(reading: Reading, wanted: list[Wanted], deadline: float, lease: float) 
             for each in elsewhere
             if not reading.fall_back(each, may_be_stale=stale, reason="revalidating")
         ]
-        if wanted and clock.now() > deadline:
+        if wanted and clock.now() >= deadline:
             reading.events["wait_timeouts"] += len(wanted)
-            loading.load(reading, wanted)
-            return
+            return loading.load(reading, wanted)
         if wanted:
             reading.events["lease_waits"] += pause == SHORTEST_POLL
             clock.sleep(pause)
@@ -98,45 +115,55 @@ def _was_just_filled(reading: Reading, wanted: Wanted) -> bool:
     return True
 
 
-def _fetch(reading: Reading, wanted: list[Wanted], owner: bytes, lease: float) -> list[Wanted]:
-    """Answer from Redis, and take leases on the rest. Returns those that others are loading."""
-    access, started = reading.access, clock.now()
-    fetched = None
+def _fetch(
+    reading: Reading, wanted: list[Wanted], owner: int, lease: float
+) -> tuple[list[Wanted], list[Wanted]]:
+    """Answer from Redis, and lease the rest. Returns those to load, and those to wait for."""
+    started, fetched = clock.now(), None
     if reading.follower.stamp.position:
         for each in wanted:
-            each.redis_key = each.redis_key or access.redis_key(each.id)
+            each.redis_key = each.redis_key or reading.access.redis_key(each.id)
         # A refresh is satisfied only by an entry that outlives the one in hand.
-        left = [w.previous.expires - started for w in wanted if w.refreshing and w.previous]
-        min_ttl = max(left) + 0.01 * reading.contract.ttl if left else 0
+        old = [each.previous for each in wanted if each.refreshing and each.previous]
+        min_ttl = max((e.expires - started + reading.ttl_of(e) / 100 for e in old), default=0)
         fetched = reading.follower.fetch([w.redis_key for w in wanted], owner, lease, min_ttl)
     tick, found = fetched or (0, [])
     for each, (reply, _) in zip(wanted, found, strict=False):
-        each.leased = reply == LEASED
-    trusted = reading.prove()
-    if not trusted:
+        each.leased = reply == owner
+    if not reading.prove():
         for each in wanted:
             each.unfit = "unproven"
-    if not (trusted and tick):
-        return []
+        return wanted, []
+    if not tick:
+        return wanted, []
 
-    elsewhere = []
+    mine, elsewhere = [], []
     for each, (reply, number) in zip(wanted, found, strict=True):
-        if not isinstance(reply, bytes):
-            if number and each.reason == "cold":
-                each.reason = "invalidated"
-            if not each.leased:
-                elsewhere.append(each)
-        elif unsealed := codec.unseal(each.redis_key, reply):
-            names, raw, load_seconds = unsealed
-            entry = reading.new_entry(
-                each, raw, names, size=len(reply), tick=tick, proof=clock.NEVER
-            )
-            reading.set_expiry(
-                entry, started + min(number / 1000, reading.contract.ttl), load_seconds
-            )
-            if reading.is_usable(entry):
-                access.shelve(each.id, entry)
-                reading.answer(each, entry, "redis")
-        else:
-            reading.events["undecodable"] += 1
-    return elsewhere
+        if isinstance(reply, bytes):
+            if not _adopt(reading, each, reply, tick, started + number / 1000):
+                mine.append(each)
+            continue
+        if number and each.reason == "cold":
+            each.reason = "invalidated"
+        if not each.leased and reply not in each.holders:
+            each.holders += (reply,)
+        (mine if each.leased or len(each.holders) > MAX_HOLDERS else elsewhere).append(each)
+    return mine, elsewhere
+
+
+def _adopt(reading: Reading, wanted: Wanted, blob: bytes, tick: int, expires: float) -> bool:
+    """Answer with an entry from Redis, if it can be read and still holds."""
+    entry = None
+    if unsealed := codec.unseal(wanted.redis_key, blob):
+        names, raw, load_seconds = unsealed
+        with suppress(Exception):  # A loader's result may need another release's classes.
+            entry = reading.new_entry(wanted, raw, names, tick=tick, proof=clock.NEVER)
+    if entry is None:
+        reading.events["undecodable"] += 1
+        return False
+    reading.set_expiry(entry, min(expires, clock.now() + reading.ttl_of(entry)), load_seconds)
+    if not reading.is_usable(entry):
+        return False
+    reading.access.shelve(wanted.id, entry)
+    reading.answer(wanted, entry, "redis")
+    return True

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Hashable
 
+from .. import clock
 from ..conf import on_reset
 from ..stores.memory import Entry
 
@@ -13,13 +14,13 @@ on_reset(_flights.clear)
 
 
 class Flight:
-    __slots__ = ("_in_the_air", "_slot", "entry", "pilot")
+    __slots__ = ("_in_the_air", "_slot", "entry", "pilot", "started")
 
     def __init__(self, slot: Hashable) -> None:
         self._slot = slot
         self._in_the_air = threading.Lock()
         self._in_the_air.acquire()
-        self.pilot = threading.get_ident()
+        self.pilot, self.started = threading.get_ident(), clock.now()
         #: The result, if it may be shared. Whoever waited must still check that it holds.
         self.entry: Entry | None = None
 

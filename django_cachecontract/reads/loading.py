@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextvars import ContextVar
 from time import perf_counter
 
 from django.core.exceptions import MultipleObjectsReturned, ObjectDoesNotExist
@@ -14,6 +15,7 @@ from ..stores.link import RedisUnavailable
 from ..stores.memory import Entry
 from ..stores.transactions import Sight, Stamp
 from . import codec
+from .binding import Workload
 from .sources import Loaded
 from .wanted import Reading, Wanted
 
@@ -24,16 +26,20 @@ _NOT_FAILURES = (
     InvalidKey, ListTooLong, MultipleObjectsReturned, ObjectDoesNotExist, TenantRequired,
     UndeclaredDependency,
 )  # fmt: skip
+#: The contracts whose loads the current code is part of.
+_under_way: ContextVar[tuple[Workload, ...]] = ContextVar("cachecontract_loading", default=())
 
 
-def load(reading: Reading, wanted: Sequence[Wanted], owner: bytes = b"") -> None:
+def load(reading: Reading, wanted: Sequence[Wanted], owner: int = 0) -> None:
     """Answer each from the database, and release the leases that ``owner`` holds on them."""
     blobs: list[tuple[bytes, bytes, int]] = []
-    permits, permitted = reading.binding.workload.permits, False
+    workload, outer = reading.binding.workload, _under_way.get()
+    permits, permitted = workload.permits, False
+    token = _under_way.set((*outer, workload))
     try:
         todo = list(wanted)
-        permitted = permits.acquire(blocking=False)
-        if not permitted:
+        # A loader that reads its own contract must not wait for the permit that it holds.
+        if workload not in outer and not (permitted := permits.acquire(blocking=False)):
             reading.events["throttled"] += 1
             stale = reading.contract.stale_while_revalidate
             todo = [w for w in todo if not reading.fall_back(w, may_be_stale=stale, reason="busy")]
@@ -42,13 +48,14 @@ def load(reading: Reading, wanted: Sequence[Wanted], owner: bytes = b"") -> None
         if todo:
             _load(reading, todo, blobs)
     finally:
+        _under_way.reset(token)
         if permitted:
             permits.release()
         share(reading, blobs, wanted, owner)
 
 
 def share(
-    reading: Reading, blobs: list[tuple[bytes, bytes, int]], wanted: Sequence[Wanted], owner: bytes
+    reading: Reading, blobs: list[tuple[bytes, bytes, int]], wanted: Sequence[Wanted], owner: int
 ) -> None:
     leased = [each.redis_key for each in wanted if each.leased]
     for each in wanted:
@@ -74,10 +81,10 @@ def _load(reading: Reading, wanted: list[Wanted], blobs: list[tuple[bytes, bytes
     except Exception:
         reading.events["load_errors"] += 1
         allowed = reading.contract.stale_if_error
-        if not all(reading.fall_back(w, may_be_stale=allowed, reason="error") for w in wanted):
-            raise
         # Hiding the error would let a transaction that it has aborted end without one.
         if transaction.is_open and transaction.has_failed:
+            raise
+        if not all(reading.fall_back(w, may_be_stale=allowed, reason="error") for w in wanted):
             raise
         return
     seconds = perf_counter() - began
@@ -89,7 +96,7 @@ def _load(reading: Reading, wanted: list[Wanted], blobs: list[tuple[bytes, bytes
     unfit = None
     if stamp is None or binding.database.follower is not reading.follower:
         unfit = "old snapshot"
-    elif _may_hold_unseen_writes(reading):
+    elif may_hold_unseen_writes(reading):
         unfit = "own write"
     for each, loaded in zip(wanted, results, strict=True):
         each.unfit = each.unfit or unfit or loaded.unfit
@@ -103,15 +110,9 @@ def _load(reading: Reading, wanted: list[Wanted], blobs: list[tuple[bytes, bytes
             reading.access.shelve(each.id, entry)
             reading.events["stored"] += 1
             reading.events["stored_bytes"] += len(body)
-            left = int((entry.expires - clock.now()) * 1000)
-            if (
-                stamp
-                and stamp.position
-                and each.redis_key
-                and left > 0
-                and _has_room(reading, entry)
-            ):
-                blob = codec.seal(each.redis_key, stamp.position, entry.names, body)
+            left, position = int((entry.expires - clock.now()) * 1000), stamp and stamp.position
+            if position and each.redis_key and left > 0 and _has_room(reading, entry):
+                blob = codec.seal(each.redis_key, position, entry.names, body)
                 blobs.append((each.redis_key, blob, left))
         reading.answer(each, entry, "miss")
 
@@ -129,7 +130,7 @@ def _entry(
         wanted.unfit = "own write"
     body = b"" if wanted.unfit else codec.serialise(loaded.raw, seconds)
     tick = stamp.tick if stamp else 0
-    entry = reading.new_entry(wanted, loaded.raw, names, size=len(body), tick=tick, proof=started)
+    entry = reading.new_entry(wanted, loaded.raw, names, tick=tick, proof=started)
     reading.set_expiry(entry, min(started + reading.lifetime(entry), loaded.expires), seconds)
     return entry, body
 
@@ -145,7 +146,7 @@ def moment_of_load(reading: Reading) -> tuple[Stamp | None, float]:
     return began.stamp, began.time
 
 
-def _may_hold_unseen_writes(reading: Reading) -> bool:
+def may_hold_unseen_writes(reading: Reading) -> bool:
     """Whether a trigger or a procedure may have changed the rows, inside this very transaction."""
     transaction = reading.transaction
     if not (reading.contract.outside_writers and transaction.is_open):
@@ -164,4 +165,6 @@ def _has_room(reading: Reading, entry: Entry) -> bool:
     if now - since > reading.contract.negative_ttl:
         since, count = now, 0
     workload.negatives = (since, count + 1)
+    if count >= MAX_SHARED_NEGATIVES:
+        reading.events["negatives_capped"] += 1
     return count < MAX_SHARED_NEGATIVES

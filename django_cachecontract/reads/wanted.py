@@ -13,10 +13,9 @@ from ..stores.memory import PURGE_NAMES, Entry
 from ..stores.transactions import Transaction
 from .binding import Access
 from .flights import Flight
+from .footprint import footprint
 from .sources import Request
 
-# Measured with tracemalloc: an entry's fixed cost, and each value of each row on top of its bytes.
-_ENTRY_OVERHEAD, _CELL_OVERHEAD, _NAME_OVERHEAD = 700, 90, 50
 #: Of its own, so that a program's seeded sequence isn't disturbed.
 _random = random.Random()
 
@@ -33,11 +32,18 @@ class Wanted:
     reason: str = "cold"
     redis_key: bytes = b""
     leased: bool = False
+    #: The other owners that its lease has been seen with.
+    holders: tuple[int, ...] = ()
     flight: Flight | None = None
     entry: Entry | None = None
     outcome: str = ""
     #: Why nothing that is computed from the result may be cached.
     unfit: str | None = None
+
+    def land(self, entry: Entry | None) -> None:
+        if flight := self.flight:
+            self.flight = None
+            flight.land(entry)
 
 
 class Reading:
@@ -67,16 +73,10 @@ class Reading:
     def answer(self, wanted: Wanted, entry: Entry, outcome: str, reason: str = "") -> None:
         wanted.entry, wanted.outcome = entry, outcome
         wanted.reason = reason or wanted.reason
-        if outcome in ("memo", "process", "redis"):
-            entry.proof = (
-                max(entry.proof, self.follower.proof) if self.access.holds(entry) else entry.proof
-            )
-        self.land(wanted, entry if wanted.unfit is None else None)
-
-    def land(self, wanted: Wanted, entry: Entry | None) -> None:
-        if flight := wanted.flight:
-            wanted.flight = None
-            flight.land(entry)
+        proof = self.follower.proof  # First: a later proof may come with a later invalidation.
+        if outcome in ("memo", "process", "redis") and self.access.holds(entry):
+            entry.proof = max(entry.proof, proof)
+        wanted.land(entry if wanted.unfit is None else None)
 
     def fall_back(self, wanted: Wanted, *, may_be_stale: bool, reason: str) -> bool:
         """Answer with the previous value, if it still holds or may be served stale."""
@@ -97,7 +97,7 @@ class Reading:
             may_be_stale
             and age < access.max_stale
             and now < entry.expires + access.max_stale * (not self.contract.changes_with_time)
-            and access.invalidations.spared(entry.names[:PURGE_NAMES], entry.tick)
+            and access.invalidations.spared(_purge_names(entry), entry.tick)
             and not access.scope.wrote_any(entry.names)
             and self.transaction.names.isdisjoint(entry.names)
         ):
@@ -109,14 +109,7 @@ class Reading:
         return True
 
     def new_entry(
-        self,
-        wanted: Wanted,
-        raw: Any,
-        names: Sequence[bytes],
-        *,
-        size: int,
-        tick: int,
-        proof: float,
+        self, wanted: Wanted, raw: Any, names: Sequence[bytes], *, tick: int, proof: float
     ) -> Entry:
         """An entry that lacks only its lifetime."""
         entry = Entry()
@@ -124,19 +117,27 @@ class Reading:
         entry.label, entry.key, entry.raw, entry.hits = self.contract.label, wanted.key, raw, 0
         entry.copy, entry.absent = copy or _nothing, copy is None
         entry.names, entry.tick, entry.proof = tuple(names), tick, proof
-        entry.size = _ENTRY_OVERHEAD + size + cells * _CELL_OVERHEAD + len(names) * _NAME_OVERHEAD
+        entry.size = footprint(entry, cells, self.access.vary)
         return entry
+
+    def ttl_of(self, entry: Entry) -> float:
+        return self.contract.negative_ttl if entry.absent else self.contract.ttl
 
     def lifetime(self, entry: Entry) -> float:
         """Jittered downwards only, since ``ttl`` is a bound too."""
-        ttl = self.contract.negative_ttl if entry.absent else self.contract.ttl
-        return ttl * (1 - 0.1 * _random.random())
+        return self.ttl_of(entry) * (1 - 0.1 * _random.random())
 
     def set_expiry(self, entry: Entry, expires: float, load_seconds: float) -> None:
         # XFetch, drawn once per process: the slower the load, the earlier somebody refreshes.
         left = expires - clock.now()
         lead = (load_seconds + 0.01 * left) * (1 + _random.expovariate(1))
         entry.expires, entry.refresh_at = expires, expires - min(lead, left / 2)
+
+
+def _purge_names(entry: Entry) -> list[bytes]:
+    """Its own, and those of the contracts that its loader read."""
+    inherited = [name for name in entry.names[PURGE_NAMES:] if name.startswith(b"\0\0")]
+    return [*entry.names[:PURGE_NAMES], *inherited]
 
 
 def _nothing() -> None:

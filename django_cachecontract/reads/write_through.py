@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from django.db import router
+from django.db import connections, router
 from django.db.models import Q, QuerySet
 
 from ..context import detached
@@ -19,6 +19,8 @@ from ..declarations import registry
 from ..declarations.changes import Change
 from ..declarations.model_terms import ModelContract
 from ..declarations.tables import table_name
+from ..stores import counters
+from ..stores.transactions import Transaction
 from .reader import reader_for
 
 #: A commit that changes more rows than this refills none: it would only slow the writer.
@@ -40,7 +42,9 @@ def refill(using: str, changes: Sequence[Change], **kwargs: object) -> None:
         written = [c for c in changes if c.table == table and c.columns and c.verb != "DELETE"]
         if 0 < sum(len(change.rows) for change in written) <= MAX_ROWS:
             for contract in contracts:
-                if router.db_for_write(contract.model) == using:
+                # One raw statement can commit, begin again and write more.
+                by_hand = Transaction.of(connections[using]).by_hand
+                if router.db_for_write(contract.model) == using and not by_hand:
                     _refill(contract, using, written)
 
 
@@ -67,3 +71,4 @@ def _refill(contract: ModelContract, using: str, changes: list[Change]) -> None:
         if tenant_id is not None or not contract.scoped:
             with detached(tenant_id):
                 reader_for(contract).refresh(wanted, within=0)
+            counters.of(contract.label).events["written_through"] += 1

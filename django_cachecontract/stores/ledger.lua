@@ -121,12 +121,16 @@ if operation == 'fetch' then
       reply[#reply + 1] = blob
       reply[#reply + 1] = ttl
     else
-      local lease = KEYS[3 + i]
-      local taken = not redis.pcall('SET', lease, owner, 'NX', 'PX', lease_ms)
-      if taken and redis.call('PTTL', lease) < 0 then -- Not a lease of ours: it would never end.
-        taken = not redis.pcall('SET', lease, owner, 'PX', lease_ms)
+      -- A Redis that is too full for a lease refuses it with an error, and the caller loads.
+      local lease, holder = KEYS[3 + i], owner
+      if not redis.pcall('SET', lease, owner, 'NX', 'PX', lease_ms) then
+        if redis.call('PTTL', lease) < 0 then -- Not a lease of ours: it would never end.
+          redis.pcall('SET', lease, owner, 'PX', lease_ms)
+        else
+          holder = redis.pcall('GET', lease)
+        end
       end
-      reply[#reply + 1] = taken and 0 or 1
+      reply[#reply + 1] = tonumber(holder) or 0
       reply[#reply + 1] = (blob ~= '' and not valid) and 1 or 0
     end
   end

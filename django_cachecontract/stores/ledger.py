@@ -41,8 +41,6 @@ class Report(NamedTuple):
 
 
 GAP, TOO_MANY = 0, 1
-#: What ``fetch`` gives in an entry's place.
-LEASED_ELSEWHERE, LEASED = 0, 1
 
 
 class DrainStart(NamedTuple):
@@ -55,6 +53,11 @@ class DrainStart(NamedTuple):
 
 def split_names(packed: bytes) -> list[bytes]:
     return [packed[i : i + NAME_BYTES] for i in range(0, len(packed), NAME_BYTES)]
+
+
+def new_owner() -> int:
+    """A name for a lease's holder: a number that Lua holds exactly, and never 0."""
+    return int.from_bytes(os.urandom(6)) + 1
 
 
 def _words(marks: Iterable[int]) -> str:
@@ -88,9 +91,9 @@ class Ledger:
         return Report(*self._run(self._keys, b"deliver", position, *arguments))
 
     def fetch(
-        self, position: bytes, keys: Sequence[bytes], owner: bytes, lease: float, min_ttl: float
+        self, position: bytes, keys: Sequence[bytes], owner: int, lease: float, min_ttl: float
     ) -> tuple[Report, list[tuple[bytes | int, int]]]:
-        """For each key: a valid entry and its milliseconds left, or a lease's state and whether an
+        """For each key: a valid entry and its milliseconds left, or its lease's owner and whether an
         invalid entry was there. An entry with under ``min_ttl`` seconds left counts as missing.
         """
         script_keys = [*self._keys, *map(self._lease, keys)]
@@ -104,7 +107,7 @@ class Ledger:
         return Report(*reply[:6]), list(zip(reply[6::2], reply[7::2], strict=True))
 
     def store(
-        self, entries: Sequence[tuple[bytes, bytes, int]], leased: Sequence[bytes], owner: bytes
+        self, entries: Sequence[tuple[bytes, bytes, int]], leased: Sequence[bytes], owner: int
     ) -> int:
         """Set ``(key, blob, milliseconds)`` entries, and release leases. Counts the failures."""
         script_keys = [*self._keys, *map(self._lease, leased)]

@@ -52,7 +52,7 @@ class Shelf:
         self.size = 0
 
 
-_SHELF_OVERHEAD = 600
+_SHELF_OVERHEAD = 800
 NO_SHELF = Shelf()
 
 
@@ -68,6 +68,8 @@ class Memory:
     def put(self, tenant: Hashable, slot: Hashable, entry: Entry) -> Shelf:
         with self._lock:
             shelf = self.shelves.get(tenant)
+            if entry.size > self.capacity / 2:  # It would push out too much, and then itself.
+                return shelf or NO_SHELF
             if shelf is None:
                 shelf = self.shelves[tenant] = Shelf()
                 self.size += _SHELF_OVERHEAD
@@ -85,7 +87,7 @@ class Memory:
         for shelf in self.shelves.values():
             entries = shelf.entries
             while entries and entries.peek(entries.least_recently_used()).expires < now:
-                self._evict(shelf)
+                self._drop_oldest(shelf)
         # Find the level to which trimming the largest shelves frees enough.
         excess = self.size - self.capacity * 0.95
         largest = sorted(self.shelves.values(), key=lambda shelf: shelf.size, reverse=True)
@@ -97,16 +99,16 @@ class Memory:
                 break
         for shelf in largest:
             while shelf.entries and shelf.size > level and self.size > self.capacity * 0.95:
-                self._evict(shelf)
+                self.evicted.insert(hash(self._drop_oldest(shelf)), True)
         for tenant in [tenant for tenant, shelf in self.shelves.items() if not shelf.entries]:
             del self.shelves[tenant]
             self.size -= _SHELF_OVERHEAD
 
-    def _evict(self, shelf: Shelf) -> None:
+    def _drop_oldest(self, shelf: Shelf) -> Hashable:
         slot, entry = shelf.entries.popitem()
         shelf.size -= entry.size
         self.size -= entry.size
-        self.evicted.insert(hash(slot), True)
+        return slot
 
     def entries(self) -> Iterator[tuple[Hashable, Entry]]:
         """Each entry with its tenant, as they are now."""
