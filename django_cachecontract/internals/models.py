@@ -47,6 +47,7 @@ def mark_as_copy(instance: Model, origin: Origin) -> None:
     track_copies(type(instance))
     state = CopyState()
     state.__dict__.update(instance._state.__dict__, origin=origin, assigned=frozenset())
+    state.fields_cache = dict(state.fields_cache)  # The old state empties its own when it dies.
     instance.__dict__["_state"] = state
 
 

@@ -1,6 +1,6 @@
 """An entry's bytes in Redis.
 
-    position (12) | count (2) | names (8 each) | signature (16) | pickle of (raw, load seconds, origin)
+    position (12) | count (2) | names (8 each) | signature (16) | pickle
 
 The ledger's script reads the first three. The signature covers everything and the key too, so
 nothing is unpickled that this project didn't store under this very key.

@@ -29,6 +29,8 @@ _PINNED = re.compile(rf"{_NAME}(?:\.{_NAME})?\.({_NAME}) (?:= %s|IN \(%s\))")
 _CALL = re.compile(r"\bSELECT\b|\b(?!IN\b|AND\b|OR\b|NOT\b)\w+\s*\(|\bCURRENT_|@", re.IGNORECASE)
 
 _COMMENT = re.compile(r"--[^\n]*|/\*(?!M?!).*?\*/", re.DOTALL)
+_TEXT_OR_COMMENT = re.compile(rf"'[^']*'|{_COMMENT.pattern}", re.DOTALL)
+_CHANGES_ROWS_ONLY = ("INSERT", "UPDATE", "DELETE", "MERGE", "REPLACE", "WITH")
 _HARMLESS = re.compile(r"\bFOR\s+(?:NO\s+KEY\s+)?UPDATE\b|\b(?:REPLACE|INSERT|TRUNCATE)\s*\(")
 _WRITES = re.compile(
     r"(?<![A-Z_])(?:INSERT|UPDATE|DELETE|MERGE|REPLACE|TRUNCATE|DROP|ALTER|RENAME|LOAD|COPY|REFRESH"
@@ -114,7 +116,7 @@ _remembered = lru_cache(maxsize=2_000)(_parse)
 def opaque(sql: str) -> Opaque:
     loud = sql.upper()
     # Comments are removed only to find commands. A keyword or a table counts wherever it stands.
-    bare = _COMMENT.sub(" ", re.sub(r"'[^']*'", "''", loud)).strip()
+    bare = _TEXT_OR_COMMENT.sub(" ", loud).strip()
     is_block = "$" in bare or re.search(r"\bCREATE\b.*\bBEGIN\b", bare, re.DOTALL)
     found = [] if is_block else list(_CONTROL.finditer(bare))
     controls = tuple(
@@ -122,15 +124,17 @@ def opaque(sql: str) -> Opaque:
         for m in found
     )
     single = ";" not in bare.rstrip("; \n")
-    only_reads = single and bare.startswith(("SELECT", "SHOW")) and ";" not in loud.rstrip("; \n")
+    only_reads = loud.lstrip().startswith(("SELECT", "SHOW")) and ";" not in loud.rstrip("; \n")
+    # In these, a word such as COMMIT or CREATE can only be a name.
+    plain = only_reads or (single and bare.startswith(_CHANGES_ROWS_ONLY))
     writes = not only_reads and bool(_WRITES.search(_HARMLESS.sub("", loud)))
     return Opaque(
         text=sql.lower() if writes else "",
         hides_tables=writes and bool(_HIDES_TABLES.search(bare)),
-        changes_schema=not only_reads and bool(_CHANGES_SCHEMA.search(loud)),
-        can_be_wrapped=not controls and not _ENDS_TRANSACTIONS.search(bare),
+        changes_schema=not plain and bool(_CHANGES_SCHEMA.search(bare)),
+        can_be_wrapped=plain or not (controls or _ENDS_TRANSACTIONS.search(bare)),
         controls=controls,
-        sets_isolation="ISOLATION" in bare and not only_reads,
+        sets_isolation=not plain and "ISOLATION" in bare,
         switches_schema=bool(_SWITCHES_SCHEMA.search(_COMMENT.sub(" ", loud))),
         reads=not (single and (controls or bare.startswith(("SET", "SHOW")))),
     )

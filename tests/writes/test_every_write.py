@@ -269,6 +269,14 @@ def test_orm_writes_while_queries_are_logged(stack, settings):
     assert not any("cachecontract" in query["sql"] for query in connection.queries)
 
 
+@pytest.mark.stacks("postgres-redis")
+@pytest.mark.parametrize("options", [{"server_side_binding": True}, {"pool": True}], ids=str)
+def test_orm_writes_with_other_driver_options(stack, options):
+    stack.connect("default", OPTIONS=options)
+    stack.callback(lambda: connection.close() or connection.close_pool())
+    test_orm_writes(stack, 1)
+
+
 def test_raw_sql_in_the_databases_own_spellings(stack):
     keys = keys_of(stock_shop(), stock_shop())
     reader = stack.process()

@@ -53,6 +53,8 @@ def test_conditions_that_pin_nothing(where):
         "select 1; update t set a = 1",
         "-- select\nupdate t set a = 1",
         "copy t from stdin",
+        "/* /* */ select */ update t set a = 1",
+        "/* don't */ update t set a = ' */ select'",
         "with x as (delete from t returning 1) select * from x for update",
     ],
 )
@@ -76,6 +78,12 @@ def test_other_writes_name_their_table(sql):
 )
 def test_reads_name_none(sql):
     assert not parse(sql).names("t")
+
+
+def test_names_and_text_are_not_mistaken_for_commands():
+    statement = parse("update t set system = 'create; commit', call = 1 -- don't; rollback")
+    assert statement.can_be_wrapped
+    assert (statement.changes_schema, statement.controls) == (False, ())
 
 
 def test_names_are_the_same_in_every_release():
