@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from django.http import FileResponse, HttpRequest, HttpResponseBase, StreamingHttpResponse
 
-from . import headers, streams
+from . import diagnosis, headers, sharing, streams
 from .usage import ANYONE, NO_STORE, PRIVATE, Usage
 
 
@@ -35,8 +35,12 @@ def forbids_page_cache(request: HttpRequest) -> bool:
 
 
 def _set_headers(request: HttpRequest, usage: Usage, response: HttpResponseBase) -> None:
-    if usage.privacy:
+    if usage.tenant_headers is not None:
+        usage.objection = sharing.share(request, usage, response)
+    if usage.objection or (usage.privacy and not usage.tags):  # Only a public page has tags.
         headers.make_private(response, no_store=usage.privacy == NO_STORE)
+    if usage.scopes and diagnosis.is_wanted():
+        diagnosis.describe(usage, response)
     if usage.promised is not None:
         private = ("private", "") in headers.directives(response)
         usage.promised = NO_STORE if headers.is_no_store(response) else PRIVATE * private

@@ -1,0 +1,51 @@
+"""``Cache-Status`` (RFC 9211) and ``Server-Timing``. They hold no key, tenant or contract."""
+
+from __future__ import annotations
+
+from django.conf import settings
+from django.http import HttpResponseBase
+
+from ..conf import config
+from .usage import Usage
+
+NAME = "cachecontract"
+
+
+def is_wanted() -> bool:
+    wanted = config().CACHE_STATUS
+    return bool(settings.DEBUG if wanted is None else wanted)
+
+
+def describe(usage: Usage, response: HttpResponseBase) -> None:
+    accesses = usage.accesses()
+    verdict, detail = _verdict({each for access in accesses for each in access.outcomes or ()})
+    status = f'{NAME}; {verdict}; detail="{detail}"' if detail else f"{NAME}; {verdict}"
+    usage.cache_status = _append(response, "Cache-Status", status, usage.cache_status)
+    millis = sum(access.seconds for access in accesses) * 1000
+    timing = f'{NAME};dur={millis:.2f};desc="{verdict}"'
+    if usage.objection:
+        timing += f', {NAME}-private;desc="{usage.objection}"'
+    usage.server_timing = _append(response, "Server-Timing", timing, usage.server_timing)
+
+
+def _verdict(outcomes: set[tuple[str, str]]) -> tuple[str, str]:
+    """The read that went furthest speaks for the page."""
+    for kind, verdict in (("bypass", "fwd=bypass"), ("miss", "fwd=miss"), ("stale", "hit")):
+        if reasons := {reason for outcome, reason in outcomes if outcome == kind}:
+            if kind == "stale":
+                # Only after an error has this request been to the database.
+                return "fwd=stale" if "error" in reasons else "hit", "served stale"
+            if kind == "miss" and reasons <= {"expired", "invalidated", "refreshed early"}:
+                verdict = "fwd=stale"
+            return verdict, "/".join(sorted(reasons))
+    return "hit", ""
+
+
+def _append(response: HttpResponseBase, header: str, ours: str, earlier: str) -> str:
+    """Both headers are lists that others add to."""
+    present = response.get(header, "")
+    if earlier and earlier in present:
+        response[header] = present.replace(earlier, ours)
+    else:
+        response[header] = f"{present}, {ours}" if present else ours
+    return ours

@@ -1,0 +1,82 @@
+"""Reasons for which a page that ``edge_cache`` offered must stay private after all."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from django.conf import settings
+from django.http import HttpRequest, HttpResponseBase
+
+from ..internals.pages import known_user, used_csrf_token
+from ..reads.binding import Access
+from . import headers
+from .conf import edge
+from .usage import NO_STORE, Usage, is_personal
+
+#: Those of RFC 9110, 15.1 that are a whole answer about the resource, and 304 in their place.
+CACHEABLE_STATUSES = frozenset({200, 203, 204, 300, 301, 304, 308, 404, 410})
+_REFUSALS = frozenset({"private", "no-store", "no-cache"})
+
+
+def to_request(request: HttpRequest) -> str | None:
+    if request.method not in ("GET", "HEAD"):
+        return "method"
+    if _has_credentials(request):
+        return "credentials"
+    if getattr(getattr(request, "session", None), "accessed", False):
+        return "session"
+    return "csrf token" if used_csrf_token(request) else None
+
+
+def _has_credentials(request: HttpRequest) -> bool:
+    given = edge()
+    harmless = (settings.LANGUAGE_COOKIE_NAME, settings.CSRF_COOKIE_NAME, *given.harmless_cookies)
+    return (
+        any(_meta_name(header) in request.META for header in given.credential_headers)
+        or any(name not in harmless for name in request.COOKIES)
+        or bool(request.META.get("REMOTE_USER"))
+        or bool(getattr(known_user(request), "is_authenticated", False))
+    )
+
+
+def _meta_name(header: str) -> str:
+    # request.headers would first copy every header.
+    return "HTTP_" + header.upper().replace("-", "_")
+
+
+def to_response(usage: Usage, response: HttpResponseBase) -> str | None:
+    if response.status_code not in CACHEABLE_STATUSES:
+        return "status"
+    if usage.offered is None or not (response is usage.offered or response.status_code == 304):
+        return "not the view's page"
+    if response.cookies or response.has_header("Set-Cookie"):
+        return "sets a cookie"
+    if usage.promised is not None:
+        return "stream"
+    for header in (headers.CACHE_CONTROL, *headers.overrides(response)):
+        if any(name in _REFUSALS for name, _ in headers.directives(response, header)):
+            return "its own headers"
+    varies = {name for name, _ in headers.directives(response, "Vary")} - {"", "accept-encoding"}
+    backend = edge().backend
+    return "vary" if "*" in varies or (varies and backend and not backend.honours_vary) else None
+
+
+def to_reads(usage: Usage, accesses: Sequence[Access]) -> str | None:
+    if usage.privacy == NO_STORE:
+        return "sensitive data"
+    if usage.lost_scopes:
+        return "too many scopes"
+    if any(is_personal(access.binding.contract) for access in accesses):
+        return "per-user data"
+    tenants = {access.tenant for access in accesses} - {None}
+    schemas = {access.binding.schema for access in accesses if access.binding.per_schema}
+    if len(tenants) > 1 or len(schemas) > 1:
+        return "several tenants"
+    for access in accesses:
+        outcomes = {outcome for outcome, _ in access.outcomes or ()}
+        if "bypass" in outcomes:  # Wanted fresh, switched off, or perhaps never committed.
+            return "bypassed read"
+        # Its purge may have been and gone.
+        if "stale" in outcomes or not all(map(access.holds, list(access.memo.values()))):
+            return "stale read"
+    return None

@@ -1,0 +1,103 @@
+"""Surrogate keys: how pages and changes find each other at the edge.
+
+A page has a tag for each name that its entries depend on. When those are too many it has coarser
+ones, which stand for any change to a tenant's part of a table, to a table, or to anything.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import cache, lru_cache
+
+from django.db import connections
+from django.utils.crypto import salted_hmac
+
+from ..conf import on_reset
+from ..declarations.changes import EVERYTHING, SWITCHES, Change, Watches, canonical, name_of
+from ..declarations.plans import Plan
+from ..reads.binding import Access
+from ..reads.sources import RowSource
+from ..stores import outbox
+
+TAG_LENGTH = 16
+ANY_CHANGE = name_of("any change")
+ANY_PURGE = name_of("any purge")
+
+
+@lru_cache(maxsize=20_000)
+def tag(name: bytes) -> str:
+    """Keyed, or a visitor could tell from a tag which row or tenant it stands for."""
+    return salted_hmac(__name__, name, algorithm="sha256").hexdigest()[:TAG_LENGTH]
+
+
+on_reset(tag.cache_clear)
+
+
+@cache
+def _any_in_table(table: str) -> bytes:
+    return name_of("any change", table)
+
+
+def _any_under(table: str, column: str, value: object) -> bytes:
+    return name_of("any change", table, column, canonical(value))
+
+
+def of_page(accesses: Sequence[Access], room: int) -> list[str]:
+    """At most ``room`` tags, as exact as that allows."""
+    parts = sorted(
+        ((_exact(access), access) for access in accesses), key=lambda p: len(p[0]), reverse=True
+    )
+    chosen = [exact for exact, _ in parts]
+    names = {EVERYTHING}.union(*chosen)
+    for place, (_, access) in enumerate(parts):
+        if len(names) <= room:
+            break
+        chosen[place] = _coarse(access)
+        names = {EVERYTHING}.union(*chosen)
+    if len(names) > room or ANY_CHANGE in names:
+        names = {EVERYTHING, ANY_CHANGE}
+    return sorted(map(tag, names))
+
+
+def _exact(access: Access) -> set[bytes]:
+    if access.scope.memo_room <= 0:  # It has read more than it remembers.
+        return _coarse(access)
+    return set().union(*[entry.names for entry in list(access.memo.values())])
+
+
+def _coarse(access: Access) -> set[bytes]:
+    binding = access.binding
+    if not isinstance(binding.source, RowSource):
+        return {ANY_CHANGE}  # A loader may have read other contracts.
+    plan, connection = binding.plan, connections[binding.database.alias]
+    [tenant] = Plan.parameters(plan, connection, access.tenant, ())
+    purges, watched = binding.tenant_names(access.tenant, tenant)
+    names = {ANY_PURGE, *purges, *watched}
+    for pinned in plan.dependencies.pinned:
+        watch = pinned.watch
+        if len(pinned.parameters) > 1 and pinned.parameters[0] == 0:
+            names.add(_any_under(watch.table, watch.columns[0], tenant))
+        elif any(pinned.parameters):
+            names.add(_any_in_table(watch.table))
+    return names | {_any_in_table(link.watch.table) for link in plan.dependencies.linked}
+
+
+def names_to_purge(changes: Sequence[Change], watches: Watches) -> set[bytes]:
+    names = outbox.names_of(changes, watches)
+    if SWITCHES in names:  # A contract that was switched off must leave the edge too.
+        return {EVERYTHING}
+    for change in changes:
+        names.update(_coarse_names(change, watches))
+    return names | {ANY_CHANGE} if names else names
+
+
+def _coarse_names(change: Change, watches: Watches) -> Iterable[bytes]:
+    if change.names:
+        yield ANY_PURGE
+    affected = [w for w in watches.get(change.table, ()) if w.affected_by(change.changed)]
+    if affected:
+        yield _any_in_table(change.table)
+    for column in {w.columns[0] for w in affected if len(w.columns) > 1} & set(change.columns):
+        place = change.columns.index(column)
+        for value in {row[place] for row in change.rows}:
+            yield _any_under(change.table, column, value)

@@ -1,0 +1,44 @@
+import time
+
+import pytest
+from asgiref.sync import async_to_sync
+from django.test import AsyncClient, Client
+
+from django_cachecontract import clock
+from django_cachecontract.http import purging
+from tests.http.site import Site
+
+
+@pytest.fixture
+def site(stack):
+    return Site(stack)
+
+
+def fetch(path="/", shop="north", method="get", headers=None, client=None, **options):
+    send = getattr(client or Client(raise_request_exception=False), method)
+    if isinstance(client, AsyncClient):
+        send = async_to_sync(send)
+    return send(path, headers={"X-Shop": shop, **(headers or {})}, **options)
+
+
+@pytest.fixture
+def get():
+    """Make a request as a new visitor."""
+    return fetch
+
+
+@pytest.fixture(params=["wsgi", "asgi"])
+def get_both_ways(request):
+    kind = Client if request.param == "wsgi" else AsyncClient
+    return lambda *args, **kw: fetch(*args, client=kind(raise_request_exception=False), **kw)
+
+
+@pytest.fixture
+def skip_ahead(monkeypatch):
+    """Move the engine's clock and the purger's."""
+    skipped = []
+    monkeypatch.setattr(clock, "now", lambda: time.monotonic() + sum(skipped))
+    monkeypatch.setattr(purging, "time", lambda: time.time() + sum(skipped))
+    # The engine's idea of when it last did its chores must not stay in the future.
+    monkeypatch.setattr("django_cachecontract.units._last_idle", clock.NEVER)
+    return skipped.append
