@@ -8,8 +8,9 @@ once its watches have been listed for longer than that.
 from __future__ import annotations
 
 import secrets
+import threading
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from django.db.models.functions import Now
@@ -22,6 +23,17 @@ from .transactions import Sight, Transaction
 
 MAX_AGE = 1.0
 LISTING_DELAY = MAX_AGE + 0.05
+
+
+class _Contents(NamedTuple):
+    #: Cheap to read, and different whenever any of the rest is.
+    summary: tuple[Any, ...] = ()
+    identity: str | None = None
+    writable: bool = False
+    has_log: bool = False
+    listed: frozenset[Watch] = frozenset()
+    active: frozenset[Watch] = frozenset()
+    switches: tuple[tuple[str, str, int], ...] = ()
 
 
 class Catalog:
@@ -44,8 +56,9 @@ class Catalog:
         self.changed = clock.NEVER
         #: A new connection may lead to another server.
         self.reconnected = False
-        self._summary: tuple[Any, ...] = ()
-        self._relocate = self._writable = self._has_log = False
+        self._contents = _Contents()
+        self._relocate = False
+        self._lock = threading.Lock()
 
     def is_current(self, max_age: float = MAX_AGE) -> bool:
         return self.checked >= self.changed and clock.now() - self.checked < max_age
@@ -59,9 +72,10 @@ class Catalog:
         self.edition += 1
 
     def add_own(self, watches: Iterable[Watch]) -> None:
-        if not self.own.issuperset(watches):
-            self.own = self.own.union(watches)
-            self.watches = by_table(self.own | self.listed)
+        with self._lock:
+            if not self.own.issuperset(watches):
+                self.own = self.own.union(watches)
+                self.watches = by_table(self.own | self.listed)
 
     def refresh(self, transaction: Transaction, max_age: float = MAX_AGE) -> None:
         if self.is_current(max_age) and not self.reconnected:
@@ -72,25 +86,28 @@ class Catalog:
             if when < self.checked or (when == self.checked and not self.reconnected):
                 return  # This snapshot knows nothing newer than the copy does.
         transaction.connection.ensure_connection()
+        if is_behind := transaction.is_behind:
+            when -= MAX_AGE  # Better than an expired copy, but never to be relied on.
         self.reconnected = False
         try:
-            self._read(transaction)
+            contents = self._read(transaction)
         except Exception:
             self.checked = clock.NEVER
             self._relocate = True
             raise
-        self.checked = when
+        with self._lock:
+            # Another thread may have brought a later copy.
+            if when >= self.checked or (is_behind and not self.is_current()):
+                self._adopt(contents)
+                self.checked = when
 
-    def _read(self, transaction: Transaction) -> None:
-        dialect = transaction.dialect
+    def _read(self, transaction: Transaction) -> _Contents:
+        dialect, known = transaction.dialect, self._contents
         if self.prefix is None or self._relocate:
             self.prefix = dialect.locate(transaction.query) if transaction.supported else None
             self._relocate = False
         if (prefix := self.prefix) is None:
-            if self._summary:
-                self.identity, self._summary = None, ()
-                self.edition += 1
-            return
+            return known._replace(summary=(), identity=None)
         # A test run has no other releases to wait for.
         old_enough = f"listed <= {dialect.seconds_ago(0 if running_tests() else LISTING_DELAY)}"
         [summary] = transaction.query(
@@ -102,8 +119,8 @@ class Catalog:
         )
         server, may_lag, nonce = summary[:3]
         summary = (dialect.identity(server), *summary[1:])
-        if summary == self._summary:
-            return
+        if summary == known.summary:
+            return known
         rows = transaction.query(
             f"SELECT definition, {old_enough} FROM {prefix}cachecontract_watch"
         )
@@ -113,27 +130,36 @@ class Catalog:
         )
         dirty_reads = getattr(transaction.connection, "isolation_level", "") == "read uncommitted"
         usable = nonce and not may_lag and not dirty_reads
-        self.listed = frozenset(listing)
-        self.watches = by_table(self.own | self.listed)
-        self.active = frozenset(watch for watch, active in listing.items() if active)
-        self.switches = {label: (mode, percent) for label, mode, percent in switches}
-        self.identity = name_of(summary[0], nonce).hex() if usable else None
-        self._summary = summary
-        self._writable = not may_lag
-        self._has_log = bool(nonce)
-        self.edition += 1
+        return _Contents(
+            summary=summary,
+            identity=name_of(summary[0], nonce).hex() if usable else None,
+            writable=not may_lag,
+            has_log=bool(nonce),
+            listed=frozenset(listing),
+            active=frozenset(watch for watch, active in listing.items() if active),
+            switches=tuple(switches),
+        )
+
+    def _adopt(self, contents: _Contents) -> None:
+        if contents.summary != self._contents.summary:
+            self._contents = contents
+            self.listed, self.active = contents.listed, contents.active
+            self.watches = by_table(self.own | self.listed)
+            self.switches = {label: (mode, percent) for label, mode, percent in contents.switches}
+            self.identity = contents.identity
+            self.edition += 1
 
     @property
     def needs_listing(self) -> bool:
         """Whether the database lacks its log row, or some of this release's watches."""
-        complete = self._has_log and self.own <= self.active
-        return self.prefix is not None and self._writable and not complete
+        complete = self._contents.has_log and self.own <= self.active
+        return self.prefix is not None and self._contents.writable and not complete
 
     def list_own(self, transaction: Transaction) -> bool:
         """List this release's watches, outside a transaction. Returns whether any was new."""
         alias = transaction.connection.alias
         with transaction:
-            if not self._has_log:
+            if not self._contents.has_log:
                 start = secrets.randbits(40)
                 log = Log(nonce=secrets.token_hex(16), last_batch=start, pruned_through=start)
                 Log.objects.using(alias).bulk_create([log], ignore_conflicts=True)
@@ -146,7 +172,7 @@ class Catalog:
             # Stamped only once committed, so that the delay can't start before others see the row.
             unstamped = listing.filter(listed=None)
             stamped = unstamped.exists() and unstamped.update(listed=Now())
-        if new or stamped or not self._has_log:
+        if new or stamped or not self._contents.has_log:
             self.refresh(transaction, max_age=0)
         return bool(new)
 

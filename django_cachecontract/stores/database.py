@@ -13,7 +13,7 @@ from .. import clock
 from ..conf import on_reset
 from ..context import next_ticket
 from ..declarations import registry
-from ..declarations.changes import EVERYTHING
+from ..declarations.changes import EVERYTHING, SWITCHES
 from ..declarations.plans import Plan, plan_for
 from ..declarations.terms import Contract
 from ..internals.connections import in_own_atomic, test_case_block
@@ -21,8 +21,9 @@ from . import drain, outbox
 from .catalog import MAX_AGE, Catalog
 from .follower import Follower
 from .ledger import Ledger
+from .ledger_follower import LedgerFollower
 from .link import RedisUnavailable, link
-from .transactions import Transaction
+from .transactions import Stamp, Transaction
 
 logger = logging.getLogger("django_cachecontract")
 
@@ -41,7 +42,7 @@ class Database:
         self.alias = transaction.connection.alias
         self.address = address_of(transaction)
         self.catalog = Catalog()
-        self.follower = Follower(self.catalog, None)
+        self.follower = Follower(self.catalog)
         #: The columns that each table has at the moment, by lower-case name.
         self.columns: dict[str, dict[str, str]] = {}
         self.identity: str | None = None
@@ -87,13 +88,22 @@ class Database:
         self._adopt_identity()
 
     def _adopt_identity(self) -> None:
-        if self.identity != self.catalog.identity:
-            with self._adopting:
-                if (identity := self.catalog.identity) != self.identity:
-                    redis = link()
-                    ledger = Ledger(redis, identity) if redis and identity else None
-                    self.follower, self.identity = Follower(self.catalog, ledger), identity
-                    self.catalog.edition += 1
+        if self.identity == self.catalog.identity:
+            return
+        with self._adopting:
+            identity, previous, redis = self.catalog.identity, self.follower, link()
+            if identity == self.identity:
+                return
+            if redis and identity:
+                self.follower = LedgerFollower(self.catalog, Ledger(redis, identity))
+            else:
+                self.follower = Follower(self.catalog)
+            self.identity = identity
+            self.catalog.edition += 1
+        if previous.ledger:
+            # Processes that only hit would follow the old ledger until its watermark aged.
+            with suppress(RedisUnavailable):
+                previous.ledger.deliver(b"", [SWITCHES], ())
 
     def refresh_for_load(self, transaction: Transaction) -> None:
         """What is loaded must be stored under the identity of the database that it came from."""
@@ -113,6 +123,8 @@ class Database:
     def prove(self, transaction: Transaction, ticket: int, max_stale: float) -> bool:
         """Whether entries that no known change has touched may be served to this scope."""
         follower = self.follower
+        if transaction.is_behind:
+            return False
         if follower.synced > ticket and follower.is_within(max_stale / 2):
             return True
         try:
@@ -167,7 +179,7 @@ class Database:
         if self.catalog.needs_listing:
             self.catalog.list_own(transaction)
             self._adopt_identity()
-        if self.identity is None:
+        if self.identity is None or transaction.is_behind:
             return 0
         deadline, delivered, ledger = clock.now() + time_limit, 0, self.follower.ledger
         while True:
@@ -187,6 +199,7 @@ class Database:
 
     def retire(self) -> None:
         """Make whatever still points here look again. Takes no lock: this runs after a fork."""
+        self.follower.stamp = Stamp(self.follower.stamp.tick, None)  # Its sockets are the parent's.
         self.catalog.edition += 1
 
 
@@ -207,7 +220,7 @@ class Sandbox(Database):
     def __init__(self, transaction: Transaction) -> None:
         super().__init__(transaction)
         self.identity = f"test {next_ticket()}"
-        self.follower = _SandboxFollower(self.catalog, None)
+        self.follower = _SandboxFollower(self.catalog)
         real = databases.setdefault(self.alias, Database(transaction))
         self._plans, self.columns = real._plans, real.columns
 

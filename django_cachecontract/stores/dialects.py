@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
+
+from django.db.transaction import atomic
 
 from ..internals.connections import Connection
 
@@ -13,8 +16,18 @@ Query = Callable[..., list[Any]]
 LAST_TABLE = "cachecontract_switch"
 
 
+def file_identity(path: str) -> str | None:
+    try:
+        file = os.stat(path)
+    except OSError:
+        return None
+    return f"{file.st_dev}:{file.st_ino}"
+
+
 class Dialect:
     begin = "BEGIN"
+    #: An outbox row's payload, in a form that can be fetched whatever it holds.
+    payload = "payload"
     #: Appended to a SELECT to hold its rows until the statement that changes them.
     lock_for = {"UPDATE": " FOR UPDATE", "DELETE": " FOR UPDATE"}
 
@@ -47,6 +60,10 @@ class Dialect:
     def isolation(self, connection: Connection, query: Query, *, customised: bool) -> str:
         return "repeatable read"
 
+    def is_busy(self, error: BaseException | None) -> bool:
+        """Whether the driver's error means that somebody else holds a lock."""
+        return False
+
     def has_written(self, query: Query) -> bool | None:
         """Whether the open transaction wrote anything, by any means. None if that's unknown."""
         return None
@@ -54,6 +71,12 @@ class Dialect:
     def describe(self, query: Query, tables: Collection[str]) -> tuple[list[str], bool]:
         """The schemas that hold these tables now, and whether any has row-level security."""
         return [], False
+
+    @contextmanager
+    def unobtrusive_transaction(self, connection: Connection, query: Query) -> Iterator[None]:
+        """For upkeep. It neither queues behind the application's transactions nor fails them."""
+        with atomic(using=connection.alias):
+            yield
 
 
 class PostgreSQL(Dialect):
@@ -97,11 +120,18 @@ class PostgreSQL(Dialect):
         )
         return [schema for schema, _ in found], any(secured for _, secured in found)
 
+    @contextmanager
+    def unobtrusive_transaction(self, connection: Connection, query: Query) -> Iterator[None]:
+        with atomic(using=connection.alias):
+            query("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
+            yield
+
 
 class SQLite(Dialect):
     # Upgrading a read lock fails at once when another writer is ahead, so start as a writer.
     begin = "BEGIN IMMEDIATE"
     lock_for = {"UPDATE": "", "DELETE": ""}
+    payload = "CAST(payload AS BLOB)"
 
     def locate(self, query: Query) -> str | None:
         return "" if query("SELECT 1 FROM sqlite_master WHERE name = %s", [LAST_TABLE]) else None
@@ -110,17 +140,28 @@ class SQLite(Dialect):
         return "(SELECT file FROM pragma_database_list WHERE name = 'main'), 0"
 
     def identity(self, reported: object) -> str:
-        try:
-            file = os.stat(str(reported))
-        except OSError:  # In memory, or unlinked: no other process can open it.
-            return f"process {os.getpid()}"
-        return f"{file.st_dev}:{file.st_ino}"
+        # In memory, or unlinked: no other process can open it.
+        return file_identity(str(reported)) or f"process {os.getpid()}"
 
     def seconds_ago(self, seconds: float) -> str:
         return f"strftime('%%Y-%%m-%%d %%H:%%M:%%f', 'now', '-{seconds:f} seconds')"
 
+    def is_busy(self, error: BaseException | None) -> bool:
+        return getattr(error, "sqlite_errorname", "").startswith(("SQLITE_BUSY", "SQLITE_LOCKED"))
+
     def in_transaction(self, connection: Connection) -> bool:
         return bool(connection.connection.in_transaction)
+
+    @contextmanager
+    def unobtrusive_transaction(self, connection: Connection, query: Query) -> Iterator[None]:
+        [(patience,)] = query("PRAGMA busy_timeout")
+        query("PRAGMA busy_timeout = 50")
+        try:
+            with atomic(using=connection.alias):
+                query("UPDATE cachecontract_log SET id = id")  # Takes the write lock.
+                yield
+        finally:
+            query(f"PRAGMA busy_timeout = {int(patience)}")
 
 
 class MySQL(Dialect):
@@ -139,12 +180,26 @@ class MySQL(Dialect):
     def seconds_ago(self, seconds: float) -> str:
         return f"CURRENT_TIMESTAMP(6) - INTERVAL {int(seconds * 1e6)} MICROSECOND"
 
+    def is_busy(self, error: BaseException | None) -> bool:
+        return error is not None and error.args[:1] in ((1205,), (1213,))  # Timeout, deadlock.
+
     def returns_rows(self, connection: Connection, verb: str) -> bool:
         return verb != "UPDATE" and super().returns_rows(connection, verb)
 
     def isolation(self, connection: Connection, query: Query, *, customised: bool) -> str:
         configured = getattr(connection, "isolation_level", None)
         return configured if configured and not customised else "repeatable read"
+
+    @contextmanager
+    def unobtrusive_transaction(self, connection: Connection, query: Query) -> Iterator[None]:
+        # InnoDB locks the rows that it scans, and those may include a writer's uncommitted one.
+        [(patience,)] = query("SELECT @@SESSION.innodb_lock_wait_timeout")
+        query("SET SESSION innodb_lock_wait_timeout = 0")  # MySQL makes that one second.
+        try:
+            with atomic(using=connection.alias):
+                yield
+        finally:
+            query(f"SET SESSION innodb_lock_wait_timeout = {int(patience)}")
 
 
 DIALECTS: dict[str, Dialect] = {"postgresql": PostgreSQL(), "sqlite": SQLite(), "mysql": MySQL()}

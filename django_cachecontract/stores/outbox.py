@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import logging
 import secrets
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from datetime import timedelta
 from itertools import islice
@@ -17,7 +16,6 @@ from itertools import islice
 from django.db import OperationalError
 from django.db.models import Q
 from django.db.models.functions import Now
-from django.db.transaction import atomic
 
 from ..conf import config
 from ..declarations.changes import EVERYTHING, Change, Watches
@@ -72,12 +70,21 @@ class Page:
 
 def read(transaction: Transaction, prefix: str, cursor: int | None, seen: Collection[int]) -> Page:
     """Read on from ``cursor``, or from the end if it is None. ``seen`` marks were committed."""
+    page = _read(transaction, prefix, cursor, seen)
+    if page.has_gap and page.complete:
+        # Learn the new end's marks now: they are what will give away the next restore.
+        too_old, page = page.too_old, _read(transaction, prefix, None, ())
+        page.too_old, page.rewound = too_old, page.rewound or not too_old
+    return page
+
+
+def _read(transaction: Transaction, prefix: str, cursor: int | None, seen: Collection[int]) -> Page:
     outbox = f"{prefix}cachecontract_outbox"
     rows = transaction.query(
         f"SELECT last_batch, pruned_through, NULL FROM {prefix}cachecontract_log UNION ALL "
-        f"SELECT * FROM (SELECT batch, mark, payload FROM {outbox} "
+        f"SELECT * FROM (SELECT batch, mark, {transaction.dialect.payload} FROM {outbox} "
         f"WHERE batch > %s ORDER BY batch LIMIT {PAGE_ROWS}) page",
-        [UNNUMBERED - 1 if cursor is None else cursor],
+        [UNNUMBERED - 1 if cursor is None else min(cursor, UNNUMBERED)],
     )
     extent = [row for row in rows if row[2] is None]
     if not extent:
@@ -87,7 +94,8 @@ def read(transaction: Transaction, prefix: str, cursor: int | None, seen: Collec
         assert cursor is not None
         if cursor < pruned_through:
             return Page(last_batch, too_old=True)
-        if not transaction.query(f"SELECT 1 FROM {outbox} WHERE batch = %s LIMIT 1", [cursor]):
+        issued = f"SELECT 1 FROM {outbox} WHERE batch = %s LIMIT 1"
+        if cursor > last_batch or not transaction.query(issued, [cursor]):
             return Page(last_batch, rewound=True)
 
     page = Page(last_batch)
@@ -97,7 +105,7 @@ def read(transaction: Transaction, prefix: str, cursor: int | None, seen: Collec
         rows = [row for row in rows if row[0] < cut]
         start = last_batch if cursor is None else cursor
         page = Page(max((row[0] for row in rows), default=start), complete=False)
-    own = {item.mark for item in transaction.pending}
+    own = transaction.marks if rows else ()
     for batch, mark, payload in rows:
         if mark in own:
             continue
@@ -112,11 +120,17 @@ def read(transaction: Transaction, prefix: str, cursor: int | None, seen: Collec
     if page.complete and seen:
         present = {row[1] for row in rows}
         if missing := list(islice((mark for mark in seen if mark not in present), _MAX_LOOKUPS)):
-            places = ", ".join(["%s"] * len(missing))
-            found = transaction.query(f"SELECT 1 FROM {outbox} WHERE mark IN ({places})", missing)
-            page.rewound = len(found) < len(missing)
+            page.rewound = not _all_exist(transaction, outbox, missing)
             page.settled += missing
     return page
+
+
+def _all_exist(transaction: Transaction, outbox: str, marks: list[int]) -> bool:
+    if any(mark.bit_length() > 63 for mark in marks):  # Garbage from Redis.
+        return False
+    places = ", ".join(["%s"] * len(marks))
+    found = transaction.query(f"SELECT 1 FROM {outbox} WHERE mark IN ({places})", marks)
+    return len(found) == len(marks)
 
 
 def decode(mark: int, payload: str) -> Change:
@@ -140,17 +154,16 @@ def number(transaction: Transaction) -> int:
     """Number one batch of committed rows, outside a transaction. Returns how many."""
     rows = Outbox.objects.using(transaction.connection.alias)
     waiting = rows.filter(batch=UNNUMBERED).values_list("mark", flat=True)
+
+    def number_batch(log: Log) -> int:
+        if marks := list(waiting[:BATCH_ROWS]):
+            log.last_batch += 1 + secrets.randbits(24)
+            log.save(update_fields=["last_batch"])
+            rows.filter(mark__in=marks).update(batch=log.last_batch, numbered=Now())
+        return len(marks)
+
     with transaction:
-        if not waiting.exists():
-            return 0
-        with _locked_log(transaction) as log:
-            marks = list(waiting[:BATCH_ROWS]) if log else []
-            if log and marks:
-                log.last_batch += 1 + secrets.randbits(24)
-                log.save(update_fields=["last_batch"])
-                rows.filter(mark__in=marks).update(batch=log.last_batch, numbered=Now())
-            return len(marks)
-    return 0
+        return _with_log_locked(transaction, number_batch) if waiting.exists() else 0
 
 
 def prune(transaction: Transaction) -> int:
@@ -158,36 +171,29 @@ def prune(transaction: Transaction) -> int:
     rows = Outbox.objects.using(transaction.connection.alias)
     expired = Q(numbered__lt=Now() - timedelta(seconds=config().OUTBOX_RETENTION))
     oldest = rows.filter(batch__lt=UNNUMBERED).order_by("batch").annotate(expired=expired)
-    with transaction:
-        if not oldest.values_list("expired", flat=True).first():
+
+    def delete_batches(log: Log) -> int:
+        candidates = oldest.values_list("batch", "expired")[:BATCH_ROWS]
+        through = max((batch for batch, old in candidates if old), default=None)
+        if through is None:
             return 0
-        with _locked_log(transaction) as log:
-            candidates = oldest.values_list("batch", "expired")[:BATCH_ROWS]
-            through = max((batch for batch, old in candidates if old), default=None)
-            if log and through is not None:
-                log.pruned_through = through
-                log.save(update_fields=["pruned_through"])
-                return rows.filter(batch__lte=through).delete()[0]
-    return 0
+        log.pruned_through = through
+        log.save(update_fields=["pruned_through"])
+        return rows.filter(batch__lte=through).delete()[0]
+
+    with transaction:
+        is_due = oldest.values_list("expired", flat=True).first()
+        return _with_log_locked(transaction, delete_batches) if is_due else 0
 
 
-@contextmanager
-def _locked_log(transaction: Transaction) -> Iterator[Log | None]:
-    """The log row, or None if somebody else has it: a reader must never wait for a drainer."""
-    alias = transaction.connection.alias
-    logs = Log.objects.using(alias)
-    if transaction.connection.vendor != "sqlite":
-        with atomic(using=alias):
-            yield logs.select_for_update(skip_locked=True).first()
-        return
-    [(patience,)] = transaction.query("PRAGMA busy_timeout")
-    with atomic(using=alias):
-        transaction.execute("PRAGMA busy_timeout = 20")
-        try:
-            transaction.execute("UPDATE cachecontract_log SET id = id")
-            locked = True
-        except OperationalError:
-            locked = False
-        finally:
-            transaction.execute(f"PRAGMA busy_timeout = {int(patience)}")
-        yield logs.first() if locked else None
+def _with_log_locked(transaction: Transaction, work: Callable[[Log], int]) -> int:
+    """Gives 0 rather than wait for a lock, since a reader may be doing this."""
+    connection, dialect = transaction.connection, transaction.dialect
+    try:
+        with dialect.unobtrusive_transaction(connection, transaction.query):
+            log = Log.objects.using(connection.alias).select_for_update(skip_locked=True).first()
+            return work(log) if log else 0
+    except OperationalError as error:
+        if dialect.is_busy(error.__cause__):
+            return 0
+        raise

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from ..declarations.changes import Change, Watches
 from ..internals.connections import Connection, mute_query_log, restore_query_log
 from .dialects import DIALECTS, Dialect
+from .sqlite_lag import SQLiteLag
 
 #: The names that open transactions have changed, by transaction. A hit that involves none of them
 #: needn't look at its own connection, which async code couldn't do without a thread hop.
@@ -74,6 +75,8 @@ class Transaction:
         self.table_wide: set[Change] = set()
         self.rows_recorded: Counter[str] = Counter()
         self.savepoints: list[tuple[str, int]] = []
+        self._disowned: set[int] = set()
+        self._lag = SQLiteLag(connection) if connection.vendor == "sqlite" else None
         self._watches: Watches | None = None
         self._isolation: str | None = None
         self._log: Any = None
@@ -100,6 +103,16 @@ class Transaction:
         return self.connection.connection is None or self.dialect.has_failed(self.connection)
 
     @property
+    def is_behind(self) -> bool:
+        """Whether the connection reads a state of unknown age, whatever ``sight()`` says."""
+        return self._lag is not None and self._lag.is_behind(self.query)
+
+    @property
+    def marks(self) -> set[int]:
+        """The outbox rows that may be visible to this connection alone."""
+        return self._disowned.union(item.mark for item in self.pending if item.mark)
+
+    @property
     def schema(self) -> str | None:
         """Equal for two connections only if table names mean the same on both."""
         if hasattr(self.connection, "schema_name"):  # django-tenants
@@ -122,7 +135,7 @@ class Transaction:
     def query(self, sql: str, params: Sequence[Any] | None = ()) -> list[Any]:
         with self, self.connection.cursor() as cursor:
             cursor.execute(sql, params)
-            return list(cursor.fetchall())
+            return list(cursor.fetchall()) if cursor.description else []
 
     def execute(self, sql: str, params: Sequence[Any] | None = ()) -> None:
         with self, self.connection.cursor() as cursor:
@@ -172,11 +185,13 @@ class Transaction:
 
     def disown(self) -> None:
         """Stop vouching for the outbox rows, which may not exist, but still deliver."""
+        self._disowned = self.marks
         self.pending = [item._replace(mark=item.mark and 0) for item in self.pending]
 
     def end(self) -> None:
         if self.pending:
             self.replace([])
         self.savepoints.clear()
+        self._disowned.clear()
         self.by_hand = self.local_namespace = False
         self.began = self._isolation = None

@@ -1,0 +1,215 @@
+"""Follows the ledger in Redis when it can, and the outbox table when it can't.
+
+The outbox also bridges each gap in the ledger, so process memory survives an outage, a flush or a
+failover.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from .. import clock
+from ..context import next_ticket
+from ..declarations.changes import EVERYTHING
+from . import drain, outbox
+from .catalog import Catalog
+from .follower import Follower
+from .ledger import GAP, Ledger, Report, split_names
+from .link import RedisUnavailable
+from .transactions import Sight, Stamp, Transaction
+
+#: How long a reader waits for somebody else's drain.
+PATIENCE = 0.1
+#: A larger jump between Redis's clock and ours means another server, whose watermark we distrust.
+MAX_CLOCK_JUMP = 0.1
+
+
+class Request(NamedTuple):
+    """The follower's state just before a question to the ledger."""
+
+    position: bytes
+    stint: int
+    ticket: int
+    time: float
+
+
+class LedgerFollower(Follower):
+    ledger: Ledger
+
+    def __init__(self, catalog: Catalog, ledger: Ledger) -> None:
+        super().__init__(catalog)
+        self.ledger = ledger
+        self._score = 0
+        #: Rises on joining and on leaving the ledger. Answers from an earlier stint are void.
+        self._stint = 0
+        self._clock_offset = (0.0, 0.0)
+        self._joining = threading.Lock()
+        self._draining = threading.Lock()
+
+    def sync(self, transaction: Transaction, ticket: int, max_stale: float) -> bool:
+        with suppress(RedisUnavailable):
+            if self.stamp.position and not (self.synced > ticket and self.is_within(max_stale)):
+                self._catch_up()
+            if not self.stamp.position:
+                self._join(transaction)
+            if self.stamp.position and not self.is_within(max_stale / 2):
+                self._renew(transaction, max_stale)
+            if self.stamp.position:
+                return self.synced > ticket and self.is_within(max_stale)
+        return super().sync(transaction, ticket, max_stale)
+
+    def catch_up_with_ledger(self) -> None:
+        if self.stamp.position:
+            try:
+                self._catch_up()
+            except RedisUnavailable:
+                return
+
+    def deliver(self, names: Collection[bytes], marks: Collection[int]) -> bool:
+        super().deliver(names, marks)
+        request, delivered, heard_back = self._request(), False, False
+        try:
+            with suppress(RedisUnavailable):
+                report = self.ledger.deliver(request.position, names, marks)
+                delivered, heard_back = True, self._absorb(request, report) is not None
+        finally:
+            if not heard_back:
+                self.leave()  # Redis may still hold what we replaced.
+        return delivered
+
+    def fetch(
+        self, keys: Sequence[bytes], owner: int, lease: float, min_ttl: float
+    ) -> tuple[int, list[tuple[bytes | int, int]]] | None:
+        request, tick = self._request(), self.stamp.tick
+        if not request.position:
+            return None
+        try:
+            report, found = self.ledger.fetch(request.position, keys, owner, lease, min_ttl)
+        except RedisUnavailable:
+            self.leave()
+            return None
+        stamp = self._absorb(request, report)
+        if stamp is None:
+            # Its entries can't be trusted, but the leases that it granted must still be released.
+            return 0, found
+        return (stamp.tick if stamp.position == report.position else tick), found
+
+    def leave(self) -> None:
+        with self._state:
+            self._leave()
+
+    def _leave(self) -> None:
+        self._stint += 1
+        if self.stamp.position:
+            self.stamp = Stamp(self.stamp.tick, None)
+            self.synced = 0
+
+    def _request(self) -> Request:
+        stint = self._stint
+        return Request(self.stamp.position or b"", stint, next_ticket(), clock.now())
+
+    def _catch_up(self) -> None:
+        request = self._request()
+        try:
+            self._absorb(request, self.ledger.catch_up(request.position))
+        except RedisUnavailable:
+            self.leave()
+            raise
+
+    def _absorb(self, request: Request, report: Report) -> Stamp | None:
+        """Apply the ledger's answer. Returns the stamp after it, or None if it was of no use."""
+        position, score, names, redis_now = report.position, report.score, report.names, report.now
+        now = clock.now()
+        with self._state:
+            if request.stint != self._stint or not self.stamp.position:
+                return None
+            low, high = self._clock_offset
+            offset = (redis_now / 1e6 - now, redis_now / 1e6 - request.time)
+            jumped = offset[0] - high > MAX_CLOCK_JUMP or low - offset[1] > MAX_CLOCK_JUMP
+            forked = score == self._score and position != self.stamp.position
+            if names == GAP or jumped or forked:
+                self._leave()
+                return None
+            self._clock_offset = offset
+            if score > self._score:  # Another thread may have brought a later answer.
+                self._hear(set(split_names(names)) if type(names) is bytes else {EVERYTHING}, now)
+                self._score, self.stamp = score, Stamp(self.stamp.tick, position)
+            if score == self._score:
+                self._cursor = report.cursor or self._cursor
+            self.proof = max(self.proof, request.time - report.watermark_age)
+            self.synced = max(self.synced, request.ticket)
+            return self.stamp
+
+    def _join(self, transaction: Transaction) -> None:
+        """Trust Redis only after a drain of our own: it may have missed or lost anything."""
+        if not self.ledger.link.breaker.would_allow or not self._may_drain(transaction):
+            return
+        if not self._joining.acquire(timeout=0 if self.ledger.link.breaker.is_open else PATIENCE):
+            return
+        try:
+            for _ in range(3):
+                if self.stamp.position:
+                    break
+                stint = self._stint
+                step = self._drain(transaction, exclusive=False)
+                if step and step.finished:
+                    # The outbox covers all before the drain's start, and the ledger all after it.
+                    if self._follow_outbox(transaction, next_ticket(), 0):
+                        self._start_at(step.start.report, step.start.time, stint)
+                    break
+                if transaction.sight() is Sight.OLD:
+                    break
+        finally:
+            self._joining.release()
+        if self.stamp.position:
+            self._catch_up()
+
+    def _start_at(self, report: Report, asked: float, stint: int) -> None:
+        with self._state:
+            if stint == self._stint:
+                self._stint += 1
+                self._seen.clear()
+                # The outbox has proved more, but not of the entries in Redis.
+                self.proof = min(self.proof, asked)
+                self._score, self.stamp = report.score, Stamp(self.stamp.tick, report.position)
+                self._clock_offset = (report.now / 1e6 - clock.now(), report.now / 1e6 - asked)
+
+    def _renew(self, transaction: Transaction, max_stale: float) -> None:
+        """The watermark is ageing: one reader drains in Celery's place."""
+        may_drain = self._may_drain(transaction)
+        if may_drain:
+            self._drain_in_turn(transaction, exclusive=True)
+        deadline = clock.now() + (PATIENCE if may_drain else 0)
+        while self.stamp.position and not self.is_within(max_stale) and clock.now() < deadline:
+            clock.sleep(0.005)
+            self._catch_up()
+        if self.stamp.position and not self.is_within(max_stale) and self._may_drain(transaction):
+            self._drain_in_turn(transaction, exclusive=False)  # That drainer may have died.
+
+    def _drain_in_turn(self, transaction: Transaction, *, exclusive: bool) -> None:
+        if self._draining.acquire(blocking=False):
+            try:
+                self._drain(transaction, exclusive=exclusive)
+                self._catch_up()
+            finally:
+                self._draining.release()
+
+    def _drain(self, transaction: Transaction, *, exclusive: bool) -> drain.Step | None:
+        try:
+            step = drain.step(transaction, self.catalog, self.ledger, exclusive=exclusive)
+        except RedisUnavailable:
+            self.leave()
+            raise
+        if step:
+            backlog = 0 if step.finished else outbox.BATCH_ROWS
+            self.unnumbered = max(self.unnumbered, step.delivered + len(step.start.marks), backlog)
+        return step
+
+    def _may_drain(self, transaction: Transaction) -> bool:
+        if self._may_read(transaction) and transaction.sight() is not Sight.OLD:
+            return True
+        self.was_blocked = True
+        return False
