@@ -1,0 +1,124 @@
+"""Runs the soak. It is a process of its own, because it needs settings of its own."""
+
+import json
+import multiprocessing
+import random
+import signal
+import sys
+import time
+from collections import Counter
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from pytest import skip
+from tqdm import tqdm
+
+from tests.harness.servers import PostgreSQL, Redis
+
+from . import records
+from .site import setup
+
+READERS, WRITERS = 3, 2
+#: Faults are up to this many seconds apart. Most of them make somebody drain the outbox, so only a
+#: calm spell that is longer than the bound puts the watermark to the test.
+LONGEST_CALM = 2.0
+
+
+class Crew:
+    """The worker processes."""
+
+    def __init__(self, workers, directory, chance):
+        self.workers, self.directory, self.chance = workers, directory, chance
+        self.readers, self.writers = [], []
+
+    def replace_the_dead(self):
+        context = multiprocessing.get_context("fork")
+        for team, size, role in (
+            (self.readers, READERS, self.workers.reader),
+            (self.writers, WRITERS, self.workers.writer),
+        ):
+            for process in team:
+                if process.exitcode not in (None, -signal.SIGKILL):
+                    raise RuntimeError(f"A worker exited with {process.exitcode}.")
+            team[:] = [process for process in team if process.exitcode is None]
+            while len(team) < size:
+                arguments = (role, self.directory, self.chance.getrandbits(48))
+                team.append(context.Process(target=self.workers.work, args=arguments))
+                team[-1].start()
+
+    def dismiss(self):
+        for process in self.readers + self.writers:
+            process.kill()
+            process.join()
+
+
+def soak(reads, seed, embedded, without_watermark):
+    """Print the report, and return whether every promise held."""
+    with ExitStack() as stack:
+        postgres = stack.enter_context(PostgreSQL(*setup.COMMIT_TIMES))
+        redis = None if embedded else stack.enter_context(Redis())
+        directory = Path(stack.enter_context(TemporaryDirectory(prefix="cachecontract-soak-")))
+        setup.set_up(postgres, redis)
+        if without_watermark:
+            from django_cachecontract.stores.ledger import Report
+
+            Report.watermark_age = 0
+        began = time.monotonic()
+        injected = _run(redis, directory, reads, seed)
+        seconds = time.monotonic() - began
+        commits = setup.commit_times(postgres)
+        verdict = records.judge(records.all_reads(directory), commits)
+        failures = [path.read_text() for path in directory.glob("*.failure")]
+
+    verdict.broken["failed reads or writes"] = len(failures)
+    print(f"{verdict.reads:,} reads and {len(commits):,} writes in {seconds:.0f} s, seed {seed}")
+    print(
+        f"{injected.total()} faults:", *(f"{n} {name}" for name, n in injected.items()), sep="\n  "
+    )
+    print(f"served from cache: {verdict.hits / max(verdict.reads, 1):.1%}")
+    print(f"replaced values served: {verdict.replaced:,}")
+    print(f"worst staleness: {verdict.worst_staleness:.3f} s (max_stale {records.MAX_STALE:g} s)")
+    for name, count in verdict.broken.items():
+        print(f"{name}: {count:,}")
+    if failures:
+        print(failures[0], file=sys.stderr)
+    return not verdict.broken.total()
+
+
+def _run(redis, directory, reads, seed):
+    from . import faults, workers  # They import the models.
+
+    chance, injected = random.Random(seed), Counter()
+    crew = Crew(workers, directory, random.Random(seed))
+    choices = faults.OF_PROCESSES + (faults.OF_REDIS if redis else [])
+    signal.signal(workers.CRASH, workers.crash_at_next_delivery)  # Workers inherit this.
+    tqdm.monitor_interval = 0  # No thread, since this process forks.
+    next_fault = time.monotonic() + LONGEST_CALM
+    try:
+        with tqdm(total=reads, unit=" reads", disable=None, leave=False) as progress:
+            while (done := records.count_reads(directory)) < reads:
+                if not done and any(directory.glob("*.failure")):
+                    break  # Nothing works, so the count would never be reached.
+                progress.update(done - progress.n)
+                crew.replace_the_dead()
+                if time.monotonic() > next_fault:
+                    fault = chance.choice(choices)
+                    next_calm = chance.uniform(0, LONGEST_CALM)
+                    fault(crew, redis, chance)
+                    injected[fault.__name__.replace("_", " ").replace("redis", "Redis")] += 1
+                    next_fault = time.monotonic() + next_calm
+                time.sleep(0.05)
+    finally:
+        crew.dismiss()
+    return injected
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Stop the servers on the way out.
+    try:
+        sys.exit(0 if soak(**json.loads(sys.argv[1])) else 1)
+    except skip.Exception as error:  # How the tests' servers say that a program is missing.
+        sys.exit(f"The soak can't run: {error}.")
+    except KeyboardInterrupt:
+        sys.exit("Interrupted.")
