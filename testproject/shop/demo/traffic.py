@@ -4,6 +4,7 @@ import random
 from decimal import Decimal
 
 from django.core.management import CommandError
+from django.db.models import F
 from django.test import Client
 from django.urls import reverse
 
@@ -12,9 +13,9 @@ from testproject.shop.models import Product, Shop
 
 
 class Traffic:
-    def __init__(self, shops: list[Shop]) -> None:
-        self.rng = random.Random(0)
-        self.client = Client(headers={"host": "localhost"})
+    def __init__(self, shops: list[Shop], seed: int | None = 0) -> None:
+        self.rng = random.Random(seed)
+        self.client = Client(headers={"host": "localhost"}, raise_request_exception=False)
         on_sale = Product.objects.filter(shop__in=shops, active=True).order_by("pk")
         self.products = list(on_sale.select_related("shop", "category"))
         if not self.products:
@@ -49,6 +50,11 @@ class Traffic:
             product.stock = 50
             product.save(update_fields=["stock"])
         self.rng.choice([self._buy, self._review, self._reprice])(product)
+
+    def take_delivery(self) -> None:
+        """Restock a whole shop in one statement."""
+        shop = self._choose_product().shop
+        Product.objects.filter(shop=shop).update(stock=F("stock") + 5)
 
     def _buy(self, product: Product) -> None:
         form = {"quantity": 1, "price_shown": product.price, "email": "visitor@example.com"}

@@ -1,0 +1,146 @@
+"""The dashboard's addresses and permissions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import urlencode
+
+from django.contrib import admin, messages
+from django.contrib.admin.models import CHANGE, LogEntry
+from django.contrib.admin.options import get_content_type_for_model
+from django.contrib.admin.utils import quote, unquote
+from django.core.exceptions import PermissionDenied
+from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
+from django.template.response import TemplateResponse
+from django.urls import URLPattern, path, reverse
+from django.views.decorators.http import require_http_methods, require_safe
+
+from ..declarations import registry
+from ..declarations.terms import Contract
+from ..models import Switch
+from ..monitoring import storage
+from ..operations.controls import OperationFailed
+from . import pages
+from .controls import CONTROLS, Control
+
+
+class DashboardAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
+    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return request.user.has_perm("cachecontract.view_dashboard")
+
+    def has_control_permission(self, request: HttpRequest) -> bool:
+        return request.user.has_perm("cachecontract.control_cache")
+
+    def has_add_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    has_change_permission = has_delete_permission = has_add_permission
+
+    def get_urls(self) -> list[URLPattern]:
+        def route(pattern: str, view: Callable[..., HttpResponse], name: str) -> URLPattern:
+            guarded = storage.non_atomic(self.admin_site.admin_view(view))
+            return path(pattern, guarded, name=f"cachecontract_monitor_{name}")
+
+        get_or_post = require_http_methods(["GET", "HEAD", "POST"])
+        # The admin's index and its log of recent actions link to "changelist" and "change".
+        return [
+            route("", require_safe(self.overview), "changelist"),
+            route("contract/<path:object_id>/", require_safe(self.contract_page), "change"),
+            route("control/<slug:action>/", get_or_post(self.control), "control"),
+        ]
+
+    def overview(self, request: HttpRequest) -> HttpResponse:
+        self._require(self.has_view_permission(request))
+        context = pages.overview(request.GET, self._url_of)
+        return self._render(request, "overview", "Cache dashboard", context)
+
+    def contract_page(self, request: HttpRequest, object_id: str) -> HttpResponse:
+        self._require(self.has_view_permission(request))
+        if (label := unquote(object_id)) == Switch.ALL:
+            return HttpResponseRedirect(self._url_of(None))
+        contract = _find(label)
+        context = pages.contract_page(contract, request.GET, self._url_of)
+        return self._render(request, "contract", contract.label, context, contract)
+
+    def control(self, request: HttpRequest, action: str) -> HttpResponse:
+        """Ask for the details, show what they would do, and do it once that is confirmed."""
+        self._require(self.has_view_permission(request) and self.has_control_permission(request))
+        if action not in CONTROLS:
+            raise Http404("There is no such control.")
+        contract = _find(request.GET["contract"]) if "contract" in request.GET else None
+        form = CONTROLS[action](request.POST if request.method == "POST" else None, contract)
+        back = self._url_of(contract.label if contract else None)
+        if form.is_valid() and "confirmed" in request.POST and self._apply(request, form):
+            return HttpResponseRedirect(back)
+        context = {"form": form, "back": back, "confirming": form.is_valid() or not form.fields}
+        return self._render(request, "control", form.title, context, contract)
+
+    def _apply(self, request: HttpRequest, form: Control) -> bool:
+        try:
+            form.apply()
+        except (LookupError, ValueError) as error:
+            form.add_error(None, str(error))
+            return False
+        except OperationFailed as error:  # Part of it may have happened.
+            self._log(request, form, f"{form.record()} (not finished)")
+            form.add_error(None, str(error))
+            return False
+        self._log(request, form, form.record())
+        self.message_user(request, f"Done: {form.record()}.", messages.SUCCESS)
+        return True
+
+    def _log(self, request: HttpRequest, form: Control, text: str) -> None:
+        LogEntry.objects.create(
+            user_id=request.user.pk,  # type: ignore[misc]
+            content_type=get_content_type_for_model(self.model),
+            object_id=form.contract.label if form.contract else Switch.ALL,
+            object_repr=text[:200],
+            action_flag=CHANGE,
+            change_message=text,
+        )
+
+    def _require(self, permitted: bool) -> None:
+        if not permitted:
+            raise PermissionDenied
+
+    def _reverse(self, name: str, *args: str) -> str:
+        name = f"admin:cachecontract_monitor_{name}"
+        return reverse(name, args=args, current_app=self.admin_site.name)
+
+    def _url_of(self, label: str | None) -> str:
+        return self._reverse("change", quote(label)) if label else self._reverse("changelist")
+
+    def _render(
+        self,
+        request: HttpRequest,
+        template: str,
+        title: str,
+        context: dict[str, Any],
+        contract: Contract | None = None,
+    ) -> HttpResponse:
+        request.current_app = self.admin_site.name
+        query = f"?{urlencode({'contract': contract.label})}" if contract else ""
+        controls = [
+            (control.title, self._reverse("control", action) + query)
+            for action, control in CONTROLS.items()
+            if control.for_contracts or not contract
+        ]
+        return TemplateResponse(
+            request,
+            f"cachecontract/admin/{template}.html",
+            {
+                **self.admin_site.each_context(request),
+                "title": title,
+                "overview_url": self._url_of(None),
+                "controls": controls if self.has_control_permission(request) else [],
+                **context,
+            },
+        )
+
+
+def _find(label: str) -> Contract:
+    try:
+        return registry.find(label)
+    except LookupError as error:
+        raise Http404(str(error)) from error

@@ -1,0 +1,209 @@
+"""When to call somebody, and what to tell them. docs/runbook.md has a section for each kind."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from ..conf import config
+from ..declarations import registry
+from ..declarations.terms import Contract
+from . import wording
+from .figures import Figures
+from .history import Sums
+from .periods import RECENT, WEEK
+from .probes import DatabaseHealth, RedisHealth
+
+if TYPE_CHECKING:
+    from ..http.purging import Status
+
+#: Fewer reads than this say nothing about a rate.
+MIN_READS = 200
+CLIFF = 0.3
+STORM_FACTOR, STORM_MISSES_A_MINUTE = 5, 300
+BOUND_SHARE_USED, UNPROVEN_SHARE, MIN_UNPROVEN = 0.8, 0.01, 10
+STUCK_SECONDS, STUCK_BACKLOG = 60, 5_000
+REDIS_FULLNESS = 0.9
+
+#: Advice alone leaves the project healthy.
+Level = Literal["critical", "warning", "advice"]
+LEVELS: tuple[Level, ...] = ("critical", "warning", "advice")
+
+
+class Kind(NamedTuple):
+    level: Level
+    title: str
+    next_step: str
+
+
+KINDS = {
+    "hit-rate-cliff": Kind(
+        "warning",
+        "Hit rate fell",
+        "Look at why it missed, and at what was deployed or purged just before.",
+    ),
+    "miss-storm": Kind(
+        "warning",
+        "Miss storm",
+        "Check the database's load, then the busiest tenants and the writes that invalidate it.",
+    ),
+    "bound-at-risk": Kind(
+        "warning",
+        "Bound at risk",
+        "Check that drain_outbox runs every second and that loads succeed.",
+    ),
+    "audit-failure": Kind(
+        "critical",
+        "Audit found wrong entries",
+        "Find what writes to its tables past Django, and declare outside_writers.",
+    ),
+    "hidden-outage": Kind(
+        "critical",
+        "Stale values are hiding failed loads",
+        "Check the database now: these reads start failing when max_stale runs out.",
+    ),
+    "not-earning": Kind(
+        "advice", "Not earning its keep", "Remove the contract, or lower its hit_rate_target."
+    ),
+    "stuck-drain": Kind(
+        "critical",
+        "Drain is stuck",
+        "Run 'manage.py cachecontract drain' to see why, and check Celery's worker and beat.",
+    ),
+    "database-unreachable": Kind(
+        "critical", "Database can't be read", "Check the database, and that it is migrated."
+    ),
+    "breaker-open": Kind(
+        "warning",
+        "Redis is failing",
+        "Check Redis and the network. Reads stay right meanwhile, at more cost to the database.",
+    ),
+    "cache-writes-failing": Kind(
+        "warning",
+        "Writes to Redis are failing",
+        "Check that Redis is the primary, has room, and may evict.",
+    ),
+    "redis-memory": Kind(
+        "warning",
+        "Redis is nearly full",
+        "Raise maxmemory, or shorten the ttl of the contracts that hold the most.",
+    ),
+    "purge-failing": Kind(
+        "critical",
+        "CDN purges are failing",
+        "Check the purger's address and credentials. The CDN serves old pages until they expire.",
+    ),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Alert:
+    kind: str
+    level: Level
+    title: str
+    #: A contract's label, a database's alias, "redis" or "cdn".
+    subject: str
+    owner: str
+    message: str
+    next_step: str
+
+    def __str__(self) -> str:
+        return (
+            f"{self.title} ({self.subject}): {self.message} "
+            f"Owner: {self.owner}. Next: {self.next_step}"
+        )
+
+
+def _alert(kind: str, about: Contract | str, message: str) -> Alert:
+    if isinstance(about, Contract):
+        subject, owner = about.label, about.owner
+    else:
+        subject, owner = about, _project_owner()
+    return Alert(kind=kind, subject=subject, owner=owner, message=message, **KINDS[kind]._asdict())
+
+
+def _project_owner() -> str:
+    if owner := config().DEFAULTS.get("owner"):
+        return str(owner)
+    owners = sorted({contract.owner for contract in registry.contracts().values()})
+    more = f" and {len(owners) - 5} more" if len(owners) > 5 else ""
+    return ", ".join(owners[:5]) + more or "nobody"
+
+
+def about_traffic(contract: Contract, recent: Figures, before: Sums) -> Iterator[Alert]:
+    """Judge the last few minutes, against the hour before them where a rate needs a baseline."""
+    totals, usual = recent.totals(), before.totals
+    if min(totals.attempts, usual.attempts) >= MIN_READS:
+        rate, usual_rate = totals.hit_rate or 0, usual.hit_rate or 0
+        if usual_rate - rate >= CLIFF:
+            message = f"It is {rate:.0%}, down from {usual_rate:.0%} earlier in the hour."
+            yield _alert("hit-rate-cliff", contract, message)
+        misses, usual_misses = totals.miss / RECENT.length, usual.miss / before.buckets
+        if misses >= max(STORM_MISSES_A_MINUTE, STORM_FACTOR * usual_misses):
+            message = f"{misses:,.0f} misses a minute, up from {usual_misses:,.0f}."
+            yield _alert("miss-storm", contract, message)
+
+    bound, unproven = wording.duration(contract.max_stale), recent["bypass:unproven"]
+    if unproven >= max(MIN_UNPROVEN, UNPROVEN_SHARE * totals.attempts):
+        message = f"{unproven:,} reads went to the database to keep the bound of {bound}."
+        yield _alert("bound-at-risk", contract, message)
+    elif totals.worst_stale >= BOUND_SHARE_USED * contract.max_stale:
+        message = f"A value was served {wording.duration(totals.worst_stale)} old, of {bound}."
+        yield _alert("bound-at-risk", contract, message)
+    if hidden := recent["stale:error"]:
+        message = f"stale_if_error answered {wording.count(hidden, 'read')} whose load failed."
+        yield _alert("hidden-outage", contract, message)
+
+
+def about_worth(contract: Contract, week: Sums, now: float) -> Iterator[Alert]:
+    rate, target = week.totals.hit_rate, contract.hit_rate_target
+    # A contract that is read in office hours has nothing in the week's very first bucket.
+    has_a_week = week.first <= WEEK.starts(now)[0] + 86_400 / 2
+    if target and rate is not None and rate < target and has_a_week:
+        message = f"Its hit rate over the last week is {rate:.1%}, against {target:.0%}."
+        yield _alert("not-earning", contract, message)
+
+
+def about_audit(contract: Contract, checked: int, wrong: int, fields: list[str]) -> Iterator[Alert]:
+    if wrong:
+        where = f", in {', '.join(fields)}" if fields else ""
+        message = f"{checked:,} checked, {wrong:,} wrong{where}. Those were repaired."
+        yield _alert("audit-failure", contract, message)
+
+
+def about_database(database: DatabaseHealth, idle_for: float) -> Iterator[Alert]:
+    """``idle_for`` is the time since anybody read from the cache."""
+    if database.error:
+        yield _alert("database-unreachable", database.alias, f"It raised {database.error}.")
+    age = database.backlog_age or 0
+    # Without Celery, a quiet site's last changes wait for its next reader, and harm nobody.
+    ignored_for = age if database.backlog >= STUCK_BACKLOG else age - idle_for
+    if ignored_for > STUCK_SECONDS:
+        waiting = wording.count(database.backlog, "change")
+        message = f"The outbox holds {waiting}, the oldest from {wording.duration(age)} ago."
+        yield _alert("stuck-drain", database.alias, message)
+
+
+def about_redis(redis: RedisHealth, recent: Figures) -> Iterator[Alert]:
+    if redis.error:
+        yield _alert("breaker-open", "redis", f"It can't be used from here: {redis.error}.")
+        return
+    if errors := recent["redis_error"]:
+        message = f"It answers now, but {wording.count(errors, 'call')} failed in the last minutes."
+        yield _alert("breaker-open", "redis", message)
+    if recent["store_failed"] or recent["delivery_failed"]:
+        message = (
+            f"It didn't take {wording.count(recent['store_failed'], 'value')} and "
+            f"{wording.count(recent['delivery_failed'], 'invalidation')} in the last minutes."
+        )
+        yield _alert("cache-writes-failing", "redis", message)
+    if redis.fullness and redis.fullness >= REDIS_FULLNESS:
+        message = f"It uses {redis.fullness:.0%} of maxmemory, with the policy {redis.policy}."
+        yield _alert("redis-memory", "redis", message)
+
+
+def about_purges(status: Status) -> Iterator[Alert]:
+    if status.failing:
+        message = f"{wording.count(status.backlog, 'purge')} waiting. {status.last_error}"
+        yield _alert("purge-failing", "cdn", message)

@@ -1,0 +1,218 @@
+"""The state of the whole cache, for the admin, the status command and the alerts."""
+
+from __future__ import annotations
+
+import logging
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+from django import db
+
+from ..conf import on_reset
+from ..declarations import registry
+from ..declarations.terms import Contract
+from ..http import purging
+from ..models import Switch
+from ..models.statistics import RaisedAlert
+from ..operations import audit
+from ..operations.databases import aliases
+from ..signals import alert_cleared, alert_raised
+from . import alerts, history, periods, probes, statistics, storage
+from .alerts import LEVELS, Alert
+from .figures import PROJECT, Figures, Totals
+from .history import Sums
+from .periods import HOUR, QUARTER, RECENT, WEEK, Period
+from .probes import DatabaseHealth, RedisHealth
+
+logger = logging.getLogger("django_cachecontract")
+_LOG_LEVELS = {"critical": logging.ERROR, "warning": logging.WARNING, "advice": logging.WARNING}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ContractHealth:
+    label: str
+    owner: str
+    #: "on", "shadow" or "off", and the share of tenants that it applies to.
+    mode: str
+    percent: int
+    reads: int
+    hits: int
+    misses: int
+    bypasses: int
+    stale: int
+    #: Leaves out reads that were sent to the database on purpose. None without reads.
+    hit_rate: float | None
+    hit_rate_target: float | None
+    #: Seconds: the oldest stale value that was served, and the bound on that.
+    worst_stale: float
+    max_stale: float
+    #: Hits times the mean time that the database took per key.
+    seconds_saved: float
+    #: From the latest audit.
+    checked: int
+    wrong: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    healthy: bool
+    #: The name of the period that the contracts' figures cover.
+    period: str
+    alerts: list[Alert]
+    databases: list[DatabaseHealth]
+    #: None in embedded mode.
+    redis: RedisHealth | None
+    #: None unless a CDN is purged.
+    purges: purging.Status | None
+    contracts: list[ContractHealth]
+
+
+@dataclass
+class _Records:
+    """What the database remembers."""
+
+    recent: dict[str, Figures]
+    before: dict[str, Sums] = field(default_factory=dict)
+    week: dict[str, Sums] = field(default_factory=dict)
+    shown: dict[str, Sums] = field(default_factory=dict)
+    audits: dict[str, Any] = field(default_factory=dict)
+    switches: dict[str, tuple[str, int]] = field(default_factory=dict)
+    idle_for: float = float("inf")
+
+
+def report(period: Period = HOUR) -> Report:
+    """Works with Redis down. With the database down, it has only this process's latest counts."""
+    statistics.catch_up()
+    return _report(period)
+
+
+def _report(period: Period) -> Report:
+    now, redis = periods.now(), probes.probe_redis()
+    databases = {alias: probes.probe_database(alias) for alias in aliases()}
+    try:
+        records = _read_records(period, now)
+    except db.Error as error:
+        records = _Records(statistics.unflushed())
+        home = storage.alias()
+        databases[home] = DatabaseHealth(alias=home, error=type(error).__name__)
+
+    found: list[Alert] = []
+    for database in databases.values():
+        found += alerts.about_database(database, records.idle_for)
+    if redis:
+        found += alerts.about_redis(redis, records.recent.get(PROJECT, Figures()))
+    purges = None
+    with suppress(db.Error):  # That database has an alert of its own.
+        if purges := purging.status():
+            found += alerts.about_purges(purges)
+    contracts = registry.contracts()
+    for label, contract in contracts.items():
+        if recent := records.recent.get(label):
+            found += alerts.about_traffic(contract, recent, records.before.get(label, Sums()))
+        if week := records.week.get(label):
+            found += alerts.about_worth(contract, week, now)
+        if last := records.audits.get(label):
+            found += alerts.about_audit(contract, last.checked, last.wrong, list(last.fields))
+    return Report(
+        healthy=all(alert.level == "advice" for alert in found),
+        period=period.name,
+        alerts=sorted(found, key=lambda alert: LEVELS.index(alert.level)),
+        databases=list(databases.values()),
+        redis=redis,
+        purges=purges,
+        contracts=[_describe(contract, records) for contract in contracts.values()],
+    )
+
+
+def _read_records(period: Period, now: float) -> _Records:
+    since, week = RECENT.starts(now)[0], history.sums(WEEK, now)
+    reading = [t for t, f in history.series(PROJECT, QUARTER, now).items() if f.totals().attempts]
+    with storage.bookkeeping():
+        switches = storage.rows(Switch).values_list("contract", "mode", "percent")
+        return _Records(
+            recent=history.by_contract(RECENT.span, since),
+            before=history.sums(HOUR, now, before=since),
+            week=week,
+            shown=week if period is WEEK else history.sums(period, now),
+            audits=dict(audit.latest()),
+            switches={label: (mode, percent) for label, mode, percent in switches},
+            idle_for=now - max(reading, default=float("-inf")),
+        )
+
+
+def _describe(contract: Contract, records: _Records) -> ContractHealth:
+    label = contract.label
+    totals: Totals = records.shown.get(label, Sums()).totals
+    cost = totals.seconds_per_key or records.week.get(label, Sums()).totals.seconds_per_key or 0
+    chosen = [records.switches.get(name, ("on", 100)) for name in (Switch.ALL, label)]
+    last_audit = records.audits.get(label)
+    return ContractHealth(
+        label=label,
+        owner=contract.owner,
+        mode=next((m for m in ("off", "shadow") if any(m == mode for mode, _ in chosen)), "on"),
+        percent=min(percent for _, percent in chosen),
+        reads=totals.reads,
+        hits=totals.hits,
+        misses=totals.miss,
+        bypasses=totals.bypass,
+        stale=totals.stale,
+        hit_rate=totals.hit_rate,
+        hit_rate_target=contract.hit_rate_target,
+        worst_stale=totals.worst_stale,
+        max_stale=contract.max_stale,
+        seconds_saved=totals.hits * cost,
+        checked=last_audit.checked if last_audit else 0,
+        wrong=last_audit.wrong if last_audit else 0,
+    )
+
+
+#: What this process announced while the database couldn't record it.
+_unrecorded: dict[tuple[str, str], Alert] = {}
+on_reset(_unrecorded.clear)
+
+
+def check(patience: float = 5) -> Report:
+    """Roll up and prune the statistics, and announce the alerts that started or ended."""
+    statistics.catch_up(patience)
+    current = _report(HOUR)
+    active = {(alert.kind, alert.subject): alert for alert in current.alerts}
+    known = dict(_unrecorded)
+    if any(each.error and each.alias == storage.alias() for each in current.databases):
+        _unrecorded.update(active)
+        _announce(known, known | active)
+        return current
+    with suppress(db.OperationalError):  # Somebody else has the lock. The next check will do it.
+        with storage.locked(patience) as monitor:
+            monitor.checked = periods.now()
+            monitor.save(update_fields=["checked"])
+            history.prune(monitor.checked)
+            known |= _record(active)
+        _unrecorded.clear()
+        _announce(known, active)
+    return current
+
+
+def _record(active: dict[tuple[str, str], Alert]) -> dict[tuple[str, str], Alert]:
+    """Make these the raised alerts. Returns those that were."""
+    raised = storage.rows(RaisedAlert)
+    rows = {(row.kind, row.subject): row for row in raised.all()}
+    raised.filter(pk__in=[row.pk for key, row in rows.items() if key not in active]).delete()
+    raised.bulk_create(
+        RaisedAlert(kind=kind, subject=subject, alert=msgspec.json.encode(alert).decode())
+        for (kind, subject), alert in active.items()
+        if (kind, subject) not in rows
+    )
+    return {key: msgspec.json.decode(row.alert, type=Alert) for key, row in rows.items()}
+
+
+def _announce(before: dict[tuple[str, str], Alert], after: dict[tuple[str, str], Alert]) -> None:
+    for key, alert in after.items():
+        if key not in before:
+            logger.log(_LOG_LEVELS[alert.level], "%s", alert, extra={"alert": alert})
+            alert_raised.send_robust(Alert, alert=alert)
+    for key, alert in before.items():
+        if key not in after:
+            logger.info("Cleared: %s (%s).", alert.title, alert.subject, extra={"alert": alert})
+            alert_cleared.send_robust(Alert, alert=alert)

@@ -1,0 +1,197 @@
+"""Moves this process's counts to the database, and takes a tenant or a key out of them."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections import Counter, defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+
+from django import db
+
+from .. import clock
+from ..conf import on_reset
+from ..declarations import registry
+from ..declarations.changes import canonical
+from ..declarations.terms import Contract
+from ..models.statistics import Bucket, Monitor, Sample
+from ..stores import counters
+from ..stores.database import databases, open_database
+from ..stores.link import RedisUnavailable
+from . import figures, history, periods, storage
+from .figures import PROJECT, Figures, add_counts
+from .survey import Survey, key_digest
+
+logger = logging.getLogger("django_cachecontract")
+
+#: Seconds that a flush waits for SQLite's write lock. What it can't store waits for the next one.
+FLUSH_PATIENCE = 0.05
+ERASE_PATIENCE = 30
+_CLOCK_SKEW = 2
+
+
+class _Progress:
+    """How far this process has got with storing its counts."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.stored: dict[str, Counter[str]] = {}
+        self.survey = Survey()
+        self.surveyed = 0.0
+
+
+_progress = cache(_Progress)
+on_reset(_progress.cache_clear)
+
+
+def flush(patience: float = FLUSH_PATIENCE) -> bool:
+    """Store what was counted since the last flush, in one row. Returns whether that is done.
+
+    Inside a transaction, or when the database fails, the counts are kept for next time.
+    """
+    progress = _progress()
+    if storage.in_transaction() or not progress.lock.acquire(timeout=patience):
+        return False
+    try:
+        totals = _running_totals()
+        if sample := _since_last_flush(totals):
+            with storage.writing(patience):
+                _add_observations(sample, progress)
+                storage.rows(Sample).create(time=periods.now(), figures=figures.encode(sample))
+            progress.stored = totals
+            for label, counts in list(counters.by_contract.items()):
+                if label in sample and counts.worst_stale == sample[label].peaks.get("stale"):
+                    counts.worst_stale = 0
+    except db.Error:
+        logger.debug("Statistics can't be stored.", exc_info=True)
+        return False
+    finally:
+        progress.lock.release()
+    return True
+
+
+def unflushed() -> dict[str, Figures]:
+    """What only this process knows so far, by contract."""
+    return _since_last_flush(_running_totals())
+
+
+def _running_totals() -> dict[str, Counter[str]]:
+    everyone = {**counters.by_contract, PROJECT: counters.project}
+    return {label: counts.as_counter() for label, counts in everyone.items()}
+
+
+def _since_last_flush(totals: dict[str, Counter[str]]) -> dict[str, Figures]:
+    stored, sample = _progress().stored, {}
+    for label, total in totals.items():
+        if new := total - stored.get(label, Counter()):
+            sample[label] = Figures(dict(new))
+            if label != PROJECT and (age := counters.of(label).worst_stale):
+                sample[label].note_peak("stale", age)
+    return {**sample, PROJECT: figures.combined(sample.values())} if sample else {}
+
+
+def _add_observations(sample: dict[str, Figures], progress: _Progress) -> None:
+    project = sample[PROJECT]
+    if writes := project.under("write:"):
+        _attribute_writes(sample, writes)
+    for database in list(databases.values()):
+        ledger, position = database.follower.ledger, database.follower.stamp.position
+        if ledger and position:
+            with suppress(RedisUnavailable):
+                if (age := ledger.catch_up(position).watermark_age) < float("inf"):
+                    project.note_peak("watermark", age)
+    if clock.now() >= progress.survey.due:
+        erased = storage.rows(Monitor).values_list("erased", flat=True).first()
+        # This process may not have heard of an erasure yet, and must not bring the tenant back.
+        may_hold_erased = erased and erased > progress.surveyed - _CLOCK_SKEW
+        progress.surveyed = periods.now()
+        for label, found in progress.survey.take().items():
+            if may_hold_erased:
+                found.tenants, found.keys = {}, {}
+            sample.setdefault(label, Figures()).add(found)
+
+
+def _attribute_writes(sample: dict[str, Figures], writes: dict[str, int]) -> None:
+    """Count each write for the contracts that depend on its table."""
+    by_table: defaultdict[str, dict[str, int]] = defaultdict(dict)
+    for name, count in writes.items():
+        by_table[name.rsplit(":", 2)[0]][f"write:{name}"] = count
+    database, transaction = open_database(storage.alias())
+    for label, contract in registry.contracts().items():
+        try:
+            watches = database.plan(contract, transaction).watches
+        except Exception:  # Reading the contract raises this, where somebody will see it.
+            continue
+        for table in by_table.keys() & {watch.table for watch in watches}:
+            add_counts(sample.setdefault(label, Figures()).counts, by_table[table])
+
+
+def catch_up(patience: float = 2) -> None:
+    """Bring the buckets up to date with this process and with all that others have flushed."""
+    if flush(patience):
+        with suppress(db.Error):  # What is already rolled up is still worth showing.
+            history.roll_up(patience)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    hits: int
+    reads: int
+    #: Statements that changed a table which the contract depends on.
+    writes: int
+    #: Bytes, serialised. None until an entry has been stored.
+    mean_entry_size: float | None
+
+
+def summary(label: str) -> Summary:
+    """A contract's last week."""
+    catch_up()
+    week = figures.combined(history.series(label, periods.WEEK, periods.now()).values())
+    return Summary(
+        hits=week.totals().hits,
+        reads=week.totals().reads,
+        writes=sum(week.under("write:").values()),
+        mean_entry_size=week["stored_bytes"] / week["stored"] if week["stored"] else None,
+    )
+
+
+def erase(
+    tenant_id: object = None,
+    contract: Contract | str | None = None,
+    key_id: tuple[object, ...] | None = None,
+) -> None:
+    """Remove the tenant ids and key digests that match all that is given. Plain counts stay."""
+    label = contract.label if isinstance(contract, Contract) else contract
+    if key_id is not None and label is None:
+        raise ValueError("A key means nothing without its contract.")
+    tenant = canonical(tenant_id)
+    erased_digest = key_digest(label, key_id) if label and key_id is not None else None
+
+    def is_erased(key: str) -> bool:
+        digest, _, owner = key.partition(" ")
+        return tenant in (None, owner) and erased_digest in (None, digest)
+
+    def scrub(held: Figures) -> bool:
+        before = len(held.keys) + len(held.tenants)
+        held.keys = {key: count for key, count in held.keys.items() if not is_erased(key)}
+        if key_id is None:
+            held.tenants = {t: n for t, n in held.tenants.items() if tenant not in (None, t)}
+        return len(held.keys) + len(held.tenants) < before
+
+    with storage.locked(ERASE_PATIENCE) as monitor:
+        monitor.erased = periods.now()
+        monitor.save(update_fields=["erased"])
+        samples, buckets = storage.rows(Sample), storage.rows(Bucket)
+        for pk, text in samples.values_list("pk", "figures"):
+            sample = figures.decode_sample(text)
+            if sum(scrub(held) for name, held in sample.items() if label in (None, name)):
+                samples.filter(pk=pk).update(figures=figures.encode(sample))
+        candidates = buckets.filter(contract=label) if label else buckets
+        scrubbed = [
+            (figures.encode(held), pk)
+            for pk, text in candidates.values_list("pk", "figures")
+            if scrub(held := figures.decode(text))
+        ]
+        history.replace_figures(scrubbed)
