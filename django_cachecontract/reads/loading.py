@@ -128,7 +128,8 @@ def _entry(
     names = [*dict.fromkeys([*wanted.names, *loaded.names])] if loaded.names else wanted.names
     if not reading.transaction.names.isdisjoint(names):
         wanted.unfit = "own write"
-    body = b"" if wanted.unfit else codec.serialise(loaded.raw, seconds)
+    origin = reading.access.origin(wanted.key)
+    body = b"" if wanted.unfit else codec.serialise(loaded.raw, seconds, origin)
     tick = stamp.tick if stamp else 0
     entry = reading.new_entry(wanted, loaded.raw, names, tick=tick, proof=started)
     reading.set_expiry(entry, min(started + reading.lifetime(entry), loaded.expires), seconds)
@@ -139,7 +140,7 @@ def moment_of_load(reading: Reading) -> tuple[Stamp | None, float]:
     """A stamp and a time, such that the next statement sees every commit before them."""
     transaction = reading.transaction
     stamp, now, began = reading.follower.stamp, clock.now(), transaction.began
-    if began is None:
+    if began is None or reading.binding.database.is_sandbox:  # Nobody else writes to a sandbox.
         return stamp, now
     if began.stamp != stamp and transaction.sight() is Sight.LATEST:
         return stamp, now

@@ -73,8 +73,9 @@ local function report()
       names = table.concat(names)
     end
   end
-  local progress = redis.call('HMGET', state, 'watermark', 'cursor')
-  return {top or '', score or 0, names, now, tonumber(progress[1]) or 0, progress[2] or ''}
+  local progress = redis.call('HMGET', state, 'watermark', 'cursor', 'newest')
+  local watermark, cursor, newest = tonumber(progress[1]) or 0, progress[2] or '', progress[3] or ''
+  return {top or '', score or 0, names, now, watermark, cursor, newest}
 end
 
 if operation == 'catch_up' then
@@ -88,7 +89,10 @@ if operation == 'deliver' then
   -- Marks spare the drain a second delivery, and show it when the database has lost a commit.
   local waiting = redis.call('SCARD', marks)
   if waiting < 20000 then in_chunks('SADD', marks, words(delivered)) end
-  if is_new or waiting == 0 then keep_for_a_day() end
+  -- Followers remember the newest, in case the database and Redis both lose it.
+  local newest = delivered:match('(%S+)$', -21)
+  if newest then redis.call('HSET', state, 'newest', newest) end
+  if is_new or waiting == 0 or redis.call('PTTL', state) == -1 then keep_for_a_day() end
   return report()
 end
 
@@ -176,11 +180,20 @@ if operation == 'finish_drain' then
   end
   if names ~= '' then append(names, nonce, capacity) end
   if rewound == '1' then redis.call('DEL', marks) end
+  local newest = redis.call('HGET', state, 'newest')
+  if rewound == '1' or (newest and (' ' .. settled .. ' '):find(' ' .. newest .. ' ', 1, true)) then
+    redis.call('HDEL', state, 'newest')
+  end
   in_chunks('SREM', marks, words(settled))
-  in_chunks('SADD', marks, words(unnumbered))
+  for _, mark in ipairs(words(unnumbered)) do
+    -- A new mark here is a commit that its writer didn't deliver.
+    if redis.call('SADD', marks, mark) == 1 then redis.call('HSET', state, 'newest', mark) end
+  end
   redis.call('HSET', state, 'cursor', to)
   local published = tonumber(redis.call('HGET', state, 'watermark')) or 0
-  if watermark ~= '' and (tonumber(watermark) > published or not (published <= now)) then
+  -- Neither may be from the future, as they are once Redis's clock has stepped back.
+  local taken = tonumber(watermark)
+  if taken and taken <= now and (taken > published or not (published <= now)) then
     redis.call('HSET', state, 'watermark', watermark)
   end
   keep_for_a_day()

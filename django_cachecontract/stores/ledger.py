@@ -29,6 +29,8 @@ class Report(NamedTuple):
     now: int
     watermark: int
     raw_cursor: bytes
+    #: Of the latest commit that the cursor doesn't cover yet. Empty if there is none.
+    newest_mark: bytes
 
     @property
     def cursor(self) -> int | None:
@@ -104,7 +106,7 @@ class Ledger:
             replies = self._pipeline([(verb, key) for key in keys for verb in ("GET", "PTTL")])
             args += [reply if isinstance(reply, bytes | int) else b"" for reply in replies]
         reply = self._run(script_keys, *args)
-        return Report(*reply[:6]), list(zip(reply[6::2], reply[7::2], strict=True))
+        return Report(*reply[:7]), list(zip(reply[7::2], reply[8::2], strict=True))
 
     def store(
         self, entries: Sequence[tuple[bytes, bytes, int]], leased: Sequence[bytes], owner: int
