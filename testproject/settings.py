@@ -22,6 +22,7 @@ INSTALLED_APPS = [
     "django_cachecontract",
     "testproject.benchmark",
     "testproject.shop",
+    "testproject.soak",
 ]
 
 MIDDLEWARE = [
@@ -52,12 +53,19 @@ if REDIS_URL := os.environ.get("REDIS_URL"):
 
 CELERY_BROKER_URL = REDIS_URL or "memory://"
 CELERY_BEAT_SCHEDULE = {
-    "drain-outbox": {
-        "task": "django_cachecontract.tasks.drain_outbox",
-        "schedule": 1.0,
-        # One drain does the work of all that queued up while no worker ran.
-        "options": {"expires": 5},
-    },
+    name: {
+        "task": f"django_cachecontract.tasks.{name}",
+        "schedule": seconds,
+        # One run does the work of all that queued up while no worker ran.
+        "options": {"expires": max(seconds, 5)},
+    }
+    for name, seconds in [
+        ("drain_outbox", 1),
+        ("purge_edge", 1),
+        ("refresh_ahead", 2),
+        ("check_health", 30),
+        ("audit", 600),
+    ]
 }
 
 ROOT_URLCONF = "testproject.urls"

@@ -1,21 +1,9 @@
-"""What operators and scheduled tasks ask for."""
+"""Finishes the deliveries that writers left, in every database."""
 
 from __future__ import annotations
 
-from django.db import connections, router
-
-from ..models import Outbox
 from ..stores.database import open_database
-
-
-def aliases() -> list[str]:
-    """The databases that may have an outbox."""
-    return [
-        alias
-        for alias in connections
-        if router.allow_migrate_model(alias, Outbox)
-        and not connections[alias].settings_dict["TEST"]["MIRROR"]
-    ]
+from .databases import aliases
 
 
 def drain(time_limit: float = float("inf")) -> int:

@@ -1,0 +1,15 @@
+"""The verbs of ``manage.py cachecontract``."""
+
+from .base import Verb
+from .controlling import Canary, Disable, Enable, Erase, Purge, Reset, Shadow
+from .inspecting import Audit, Cards, Status
+from .maintaining import Drain, Triggers, Warm
+
+VERBS: dict[str, type[Verb]] = {
+    verb.__name__.lower(): verb
+    for verb in (
+        *(Status, Audit, Cards),
+        *(Disable, Enable, Canary, Shadow, Purge, Erase, Reset),
+        *(Drain, Warm, Triggers),
+    )
+}

@@ -1,0 +1,122 @@
+"""The verbs that report."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser
+from collections.abc import Iterator
+
+import msgspec
+from django.core.management.base import CommandError
+
+from ...monitoring import health
+from ...monitoring.wording import count, duration, percent
+from ...operations import audit, cards
+from ...operations.arguments import find_contract, find_contracts
+from ...stores.link import link
+from .base import Verb, add_contract, seconds, whole_number
+
+#: Seconds. Without Redis, only the processes that hold the entries can check them.
+EMBEDDED_WAIT = 5
+
+
+def _as_json(value: object) -> str:
+    return msgspec.json.format(msgspec.json.encode(value)).decode()
+
+
+class Status(Verb):
+    """Show the cache's health. Exits with 1 if it is unhealthy."""
+
+    @staticmethod
+    def add_arguments(parser: ArgumentParser) -> None:
+        parser.add_argument("--json", action="store_true")
+
+    def run(self, json: bool, **options: object) -> None:
+        report = health.report()
+        if json:
+            self.command.stdout.write(_as_json(report))
+        else:
+            self.say("\n".join([*_stores(report), "", *_contracts(report), ""]))
+            self.say("\n".join(["", *map(str, report.alerts), *["Healthy."] * report.healthy]))
+        if not report.healthy:
+            raise CommandError("The cache is unhealthy.")
+
+
+def _stores(report: health.Report) -> Iterator[str]:
+    for database in report.databases:
+        state = f"backlog {database.backlog:,}"
+        if database.error or not database.caches:
+            state = database.error or "not cached (a replica, or not migrated)"
+        elif report.redis:
+            state += f", watermark age {duration(database.watermark_age)}"
+        yield f"Database {database.alias}: {state}"
+    if (redis := report.redis) is None:
+        yield "Redis: none (embedded mode)"
+    elif redis.error:
+        yield f"Redis: {redis.error}"
+    else:
+        limit = f"{redis.max_memory / 2**20:,.1f} MiB" if redis.max_memory else "no limit"
+        used = f"{redis.used_memory / 2**20:,.1f} MiB of {limit}"
+        yield f"Redis: {used}, {count(redis.evicted_keys, 'eviction')}"
+
+
+def _contracts(report: health.Report) -> Iterator[str]:
+    header = f"Last {report.period}", "Owner", "Mode", "Reads", "Hit rate", "Misses", "Bypasses"
+    rows = [(*header, "Stale", "Worst age", "Bound")] + [
+        (
+            *(c.label, c.owner, c.mode + (f" {c.percent}%" if c.percent < 100 else "")),
+            *(f"{c.reads:,}", percent(c.hit_rate), f"{c.misses:,}", f"{c.bypasses:,}"),
+            *(f"{c.stale:,}", duration(c.worst_stale or None), duration(c.max_stale)),
+        )
+        for c in report.contracts
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  ".join(map(str.ljust, row, widths)).rstrip()
+
+
+class Audit(Verb):
+    """Compare live entries with the database, and repair them. Exits with 1 if any was wrong."""
+
+    @staticmethod
+    def add_arguments(parser: ArgumentParser) -> None:
+        add_contract(parser)
+        parser.add_argument(
+            "--sample", type=whole_number, default=audit.SAMPLE, help="entries per contract"
+        )
+        parser.add_argument(
+            "--wait",
+            type=seconds,
+            help=f"seconds for processes to check their memory ({EMBEDDED_WAIT} without Redis)",
+        )
+
+    def run(self, contract: str | None, sample: int, wait: float | None, **options: object) -> None:
+        if wait is None:
+            wait = 0 if link() else EMBEDDED_WAIT
+        results = audit.run(contract, sample=sample, wait=wait)
+        for label, result in results.items():
+            line = f"{label}: {result.checked} checked, {result.wrong} wrong"
+            if result.wrong:
+                line += f" in {', '.join(result.fields)}. Repaired. "
+                line += audit.advice(find_contract(label))
+            if result.checked or contract or self.verbosity > 1:
+                self.say(line)
+        if not any(result.checked for result in results.values()):
+            self.say("No live entry was found. A process checks its memory when it next has work.")
+        if wrong := sum(result.wrong for result in results.values()):
+            raise CommandError(f"Entries that differed from the database: {wrong}.")
+
+
+class Cards(Verb):
+    """Print each contract's terms, for design review."""
+
+    @staticmethod
+    def add_arguments(parser: ArgumentParser) -> None:
+        add_contract(parser)
+        parser.add_argument(
+            "--format", type=str.lower, choices=["markdown", "json"], default="markdown"
+        )
+
+    def run(self, contract: str | None, format: str, **options: object) -> None:
+        found = [cards.card(each) for each in find_contracts(contract)]
+        pages = [_as_json(found)] if format == "json" else [card.as_markdown() for card in found]
+        self.command.stdout.write("\n\n".join(pages))

@@ -1,0 +1,245 @@
+"""Compares a sample of live entries with the database, and repairs what differs.
+
+Whoever runs an audit samples Redis and its own memory. No other process's memory can be reached,
+so each is asked, through the outbox, to sample its own between requests.
+"""
+
+from __future__ import annotations
+
+import logging
+import secrets
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from functools import cache
+
+from django import db
+from django.db import router
+from django.db.models import F
+from django.db.transaction import atomic
+from django.utils import timezone
+
+from .. import clock
+from ..conf import on_reset
+from ..context import detached, next_ticket
+from ..declarations import registry
+from ..declarations.changes import Change, name_of, purge_name
+from ..declarations.terms import Contract
+from ..models.audits import Audit
+from ..reads.binding import Access
+from ..reads.sources import Request
+from ..stores.catalog import MAX_AGE
+from ..stores.database import Database, databases, open_database
+from ..stores.link import RedisUnavailable
+from ..stores.transactions import Transaction
+from ..writes.delivery import publish
+from . import sampling
+from .arguments import ContractReference, find_contracts
+from .databases import on_each
+from .differences import differences
+from .sampling import Specimen
+
+logger = logging.getLogger("django_cachecontract")
+
+SAMPLE = 100
+#: A process that is asked checks this many entries per contract, for at most so many seconds.
+OWN_SAMPLE, OWN_SECONDS = 20, 0.05
+ASKED_FOR = timedelta(minutes=10)
+#: Seconds. A statement that runs its own transactions is recorded just after it commits.
+GRACE = 0.1
+_ASK = name_of("audit")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    checked: int
+    wrong: int
+    fields: tuple[str, ...]
+    when: datetime
+
+
+@dataclass
+class _Tally:
+    checked: int = 0
+    wrong: int = 0
+    fields: set[str] = field(default_factory=set)
+
+
+def can_audit(contract: Contract) -> bool:
+    return sampling.can_reload(contract) and not contract.changes_with_time
+
+
+def run(
+    contract: ContractReference | None = None, *, sample: int = SAMPLE, wait: float = 0
+) -> dict[str, Result]:
+    """Audit one contract or all. Waits ``wait`` seconds for what other processes find."""
+    named = find_contracts(contract)
+    labels = [each.label for each in named if can_audit(each)]
+    if contract is not None and not labels:
+        raise ValueError(
+            f"{named[0].label} can't be audited: its value depends on more than its tenant, its "
+            "key and the database."
+        )
+    runs = _begin(labels)
+
+    def sample_database(database: Database, transaction: Transaction) -> None:
+        publish(transaction, Change.of_names("AUDIT", _ASK))
+        database.prove(transaction, next_ticket(), MAX_AGE)
+        with suppress(RedisUnavailable):  # Then nobody is being served from it either.
+            _record(_examine(sampling.sample_redis(database, labels, sample)))
+
+    _answered().runs.update(runs)
+    on_each(sample_database)
+    _record(_examine(sampling.sample_memory(labels, sample)))
+    if wait:
+        clock.sleep(wait)
+    return {label: result for label, result in latest().items() if label in runs}
+
+
+def latest() -> dict[str, Result]:
+    """Each contract's latest audit, by label."""
+    with _home():
+        return {
+            row.contract: Result(
+                checked=row.checked, wrong=row.wrong, fields=tuple(row.fields), when=row.when
+            )
+            for row in Audit.objects.using(_alias()).order_by("contract")
+            if row.contract in registry.contracts()
+        }
+
+
+def advice(contract: Contract) -> str:
+    if contract.outside_writers:
+        return "Check its triggers with `manage.py cachecontract triggers`."
+    return "If triggers, procedures or other programs write its tables, declare outside_writers."
+
+
+class _Answered:
+    def __init__(self) -> None:
+        #: Requests that were heard of up to this tick have been answered.
+        self.tick = 0
+        self.runs: dict[str, int] = {}
+
+
+_answered = cache(_Answered)
+on_reset(_answered.cache_clear)
+
+
+def answer_requests(**kwargs: object) -> None:
+    """A receiver for ``idle``. It does no I/O unless a request may have come."""
+    answered = _answered()
+    heard = [database.follower.invalidations for database in list(databases.values())]
+    if all(each.tick <= answered.tick or each.spared([_ASK], answered.tick) for each in heard):
+        return
+    if _home().is_open:
+        return
+    answered.tick = next_ticket()
+    try:
+        with _home():
+            recent = Audit.objects.using(_alias()).filter(when__gt=timezone.now() - ASKED_FOR)
+            asked = dict(recent.values_list("contract", "run"))
+    except db.Error:
+        logger.debug("Audit requests can't be read.", exc_info=True)
+        return
+    known = registry.contracts()
+    runs = {
+        label: number
+        for label, number in asked.items() - answered.runs.items()
+        if label in known and can_audit(known[label])
+    }
+    answered.runs.update(runs)
+    if runs:
+        specimens = sampling.sample_memory(runs, OWN_SAMPLE)
+        _record(_examine(specimens, clock.now() + OWN_SECONDS))
+
+
+def _examine(specimens: Iterable[Specimen], deadline: float = float("inf")) -> dict[str, _Tally]:
+    tallies: defaultdict[str, _Tally] = defaultdict(_Tally)
+    unloadable = set()
+    for specimen in specimens:
+        label = specimen.contract.label
+        if label in unloadable:
+            continue
+        try:
+            fields = _judge(specimen)
+        except Exception as error:
+            # Its message may quote a value.
+            logger.warning("%s can't be audited: a load raised %s.", label, type(error).__name__)
+            unloadable.add(label)
+            continue
+        if fields is not None:
+            tallies[label].checked += 1
+            tallies[label].wrong += bool(fields)
+            tallies[label].fields |= fields
+        if clock.now() > deadline:
+            break
+    return tallies
+
+
+def _judge(specimen: Specimen) -> set[str] | None:
+    """The fields that were wrong, now repaired. None if the entry can't be judged."""
+    access, transaction = specimen.open()
+    database, source = access.binding.database, access.binding.source
+    if not (specimen.is_behind(access) and specimen.is_served(access)):
+        return None
+    truth = _load(specimen, access, transaction)
+    if not (fields := differences(source, specimen.raw, truth)):
+        return fields
+
+    def is_unexplained() -> bool:
+        # Whatever write the load saw has committed, and so has its outbox row.
+        caught_up = database.catch_up_now(transaction) and database.follower is access.follower
+        return caught_up and specimen.is_served(access)
+
+    if transaction.pending or not is_unexplained():
+        return None
+    clock.sleep(GRACE)
+    if differences(source, truth, _load(specimen, access, transaction)) or not is_unexplained():
+        return None
+    name = purge_name(specimen.contract.label, access.tenant, specimen.key_id)
+    publish(transaction, Change.of_names("REPAIR", name))
+    return fields
+
+
+def _load(specimen: Specimen, access: Access, transaction: Transaction) -> object:
+    with detached(specimen.tenant):
+        request = Request(transaction.connection, access.tenant, access.vary)
+        return access.binding.source.load(request, [specimen.key])[0].raw
+
+
+def _alias() -> str:
+    return router.db_for_write(Audit)
+
+
+def _home() -> Transaction:
+    return open_database(_alias())[1]
+
+
+def _begin(labels: list[str]) -> dict[str, int]:
+    number, rows = secrets.randbits(62), Audit.objects.using(_alias())
+    fresh = {"run": number, "when": timezone.now(), "checked": 0, "wrong": 0, "fields": []}
+    with _home():
+        rows.bulk_create([Audit(label, **fresh) for label in labels], ignore_conflicts=True)
+        rows.filter(contract__in=labels).update(**fresh)
+        rows.filter(when__lt=timezone.now() - timedelta(days=30)).delete()
+    return dict.fromkeys(labels, number)
+
+
+def _record(tallies: dict[str, _Tally]) -> None:
+    for label, tally in tallies.items():
+        if tally.wrong:
+            contract = registry.contracts()[label]
+            logger.error(
+                "%s (owner: %s): %d checked, %d wrong in %s, and repaired. %s",
+                *(label, contract.owner, tally.checked, tally.wrong),
+                *(", ".join(sorted(tally.fields)), advice(contract)),
+            )
+        # By label alone: a later audit that began meanwhile must not lose a finding.
+        row = Audit.objects.using(_alias()).filter(contract=label)
+        with _home(), atomic(using=_alias()):
+            row.update(checked=F("checked") + tally.checked, wrong=F("wrong") + tally.wrong)
+            if tally.fields:
+                known = row.values_list("fields", flat=True).first() or ()
+                row.update(fields=sorted({*known, *tally.fields}))

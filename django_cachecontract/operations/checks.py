@@ -1,0 +1,139 @@
+"""Checks of what surrounds the code: triggers, the beat schedule and Redis's settings."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+from urllib.parse import urlsplit
+
+from celery import current_app
+from django import db
+from django.apps import apps
+from django.conf import settings
+from django.core.checks import CheckMessage, Error, Tags, Warning, register
+
+from ..conf import config
+from ..declarations import registry
+from ..exceptions import InvalidContract
+from ..stores.database import open_database
+from ..stores.link import RedisUnavailable, link
+from . import refreshing, sampling, triggers
+from .databases import aliases
+from .triggers.targets import declared
+
+_TASKS = "django_cachecontract.tasks"
+
+
+def _has_valid_settings() -> bool:
+    """If not, another check says why."""
+    try:
+        return config().CACHE in settings.CACHES
+    except InvalidContract:
+        return False
+
+
+@register(Tags.caches)
+def check_refresh_ahead(**kwargs: Any) -> list[CheckMessage]:
+    return [
+        Warning(
+            f"{label} has refresh_ahead, but its key alone isn't enough to reload it.",
+            hint="It works for contracts on a model that don't vary. Remove it from this one.",
+            id="cachecontract.W035",
+        )
+        for label, contract in (registry.contracts() if _has_valid_settings() else {}).items()
+        if contract.declaration.refresh_ahead and not sampling.can_reload(contract)
+    ]
+
+
+@register(Tags.database)
+def check_triggers(databases: Sequence[str] | None = None, **kwargs: Any) -> list[CheckMessage]:
+    """Only a warning, because ``migrate`` runs this before it installs them."""
+    problems = _trigger_problems([alias for alias in aliases() if alias in (databases or ())])
+    return [Warning(what, hint=hint, id="cachecontract.W030") for what, hint in problems]
+
+
+@register(Tags.caches, deploy=True)
+def check_deployed_triggers(**kwargs: Any) -> list[CheckMessage]:
+    problems = _trigger_problems(aliases())
+    return [Error(what, hint=hint, id="cachecontract.E030") for what, hint in problems]
+
+
+def _trigger_problems(chosen: list[str]) -> Iterator[tuple[str, str]]:
+    for alias in chosen if _has_valid_settings() and declared() else ():
+        try:
+            problems = triggers.survey(*open_database(alias)).problems()
+        except db.Error as error:
+            problems = [(f"Triggers can't be checked ({error})", "Run this where it is reachable.")]
+        yield from ((f"{what}, in the database {alias!r}.", hint) for what, hint in problems)
+
+
+@register(Tags.caches, deploy=True)
+def check_beat_schedule(**kwargs: Any) -> list[CheckMessage]:
+    if not _has_valid_settings():
+        return []
+    needed = {}
+    if link():
+        needed["drain_outbox"] = "readers will deliver what writers leave, during requests"
+        if refreshing.contracts():
+            needed["refresh_ahead"] = "no entry is refreshed ahead"
+    if config().EDGE:
+        needed["purge_edge"] = "the CDN is never purged"
+    scheduled = _scheduled_tasks() if needed else set()
+    return [
+        Warning(
+            f"Celery beat has no entry for {_TASKS}.{task}, so {consequence}.",
+            hint="Add it to the beat schedule. If something else runs it, silence this check.",
+            id="cachecontract.W031",
+        )
+        for task, consequence in needed.items()
+        if f"{_TASKS}.{task}" not in scheduled
+    ]
+
+
+def _scheduled_tasks() -> set[str]:
+    current_app.finalize()  # Entries may be added by a receiver of on_after_finalize.
+    found = {entry.get("task") for entry in current_app.conf.beat_schedule.values()}
+    if apps.is_installed("django_celery_beat"):
+        stored = apps.get_model("django_celery_beat", "PeriodicTask").objects.filter(enabled=True)
+        with suppress(db.Error):
+            found.update(stored.values_list("task", flat=True))
+    return found
+
+
+@register(Tags.caches, deploy=True)
+def check_eviction_policy(**kwargs: Any) -> list[CheckMessage]:
+    if not (redis := _has_valid_settings() and link()):
+        return []
+    try:
+        # INFO, because hosted services refuse CONFIG. A cluster answers for each node.
+        info = redis.breaker.call(lambda: redis.client.info("memory"))
+    except RedisUnavailable as error:
+        what = f"Redis's eviction policy can't be read ({error})."
+        hint = "Run this where Redis is reachable, as a user who may run INFO."
+        return [Warning(what, hint=hint, id="cachecontract.W033")]
+    servers = [info] if "maxmemory" in info else info.values()
+    hint = "Set maxmemory, and maxmemory-policy to volatile-lru. Losing any of our keys is safe."
+    problems = {problem for server in servers if (problem := _eviction_problem(server))}
+    return [Warning(problem, hint=hint, id="cachecontract.W032") for problem in sorted(problems)]
+
+
+def _eviction_problem(info: dict[str, Any]) -> str | None:
+    policy = str(info.get("maxmemory_policy"))
+    if not info.get("maxmemory"):
+        return "Redis has no maxmemory, so it grows until the system kills it."
+    if policy == "noeviction":
+        return "Redis's policy is noeviction, so once it is full it refuses entries and deliveries."
+    if policy.startswith("allkeys") and _is_broker_too():
+        return f"Redis's policy is {policy} and it is Celery's broker too, so it may evict tasks."
+    return None
+
+
+def _is_broker_too() -> bool:
+    def servers(urls: Any) -> set[str]:
+        listed = re.split("[,;]", urls) if isinstance(urls, str) else urls or ()
+        return {urlsplit(url).netloc.rpartition("@")[2].removesuffix(":6379") for url in listed}
+
+    location = settings.CACHES[config().CACHE].get("LOCATION")
+    return bool(servers(location) & servers(current_app.conf.broker_url) - {""})

@@ -1,0 +1,108 @@
+"""What an operator can do to a running cache. Each goes through the outbox, like a write.
+
+A name that isn't known raises ``LookupError``, any other bad argument ``ValueError``, and a part
+that is out of reach ``OperationFailed``.
+"""
+
+from __future__ import annotations
+
+import secrets
+
+from django.db.transaction import atomic
+
+from .. import clock
+from ..conf import suggest
+from ..declarations.changes import EVERYTHING, SWITCHES, Change, purge_name
+from ..models import ListedWatch, Switch
+from ..stores.catalog import LISTING_DELAY
+from ..stores.database import Database
+from ..stores.transactions import Transaction
+from ..writes.delivery import publish
+from .arguments import ContractReference, find_contract, find_tenant
+from .databases import OperationFailed, on_each
+from .erasing import erase
+
+__all__ = ["OperationFailed", "erase", "purge", "reset", "set_switch", "switches"]
+
+
+def set_switch(label: ContractReference | None, mode: str, percent: int | str = 100) -> None:
+    """Put a contract, or with None all of them, in a mode, for a stable share of the tenants."""
+    chosen, share = str(mode).strip().lower(), str(percent).strip().removesuffix("%")
+    if chosen not in Switch.Mode.values:
+        raise ValueError(f"There is no mode {mode!r}. {suggest(mode, Switch.Mode.values)}")
+    if not share.isdecimal() or int(share) > 100:
+        raise ValueError(f"The percentage must be a whole number from 0 to 100, not {percent!r}.")
+    if chosen == Switch.Mode.OFF and int(share) < 100:
+        raise ValueError("A contract is off for every tenant. For some of them, use a canary.")
+    name = _switch_name(label)
+
+    def store(database: Database, transaction: Transaction) -> None:
+        rows = Switch.objects.using(database.alias)
+        with atomic(using=database.alias):
+            with transaction:
+                # Writing first takes SQLite's lock before the transaction has read anything.
+                rows.filter(contract=name).delete()
+                if (chosen, int(share)) != (Switch.Mode.ON, 100):
+                    values = {"mode": chosen, "percent": share, "revision": secrets.randbits(40)}
+                    rows.update_or_create(values, contract=name)
+            publish(transaction, Change.of_names("SWITCH", SWITCHES))
+
+    on_each(store)
+
+
+def _switch_name(label: ContractReference | None) -> str:
+    if label is None or label == Switch.ALL:
+        return Switch.ALL
+    try:
+        return find_contract(label).label
+    except LookupError:
+        if label in switches():  # It outlived its contract, and must be possible to clear.
+            return str(label)
+        raise
+
+
+def switches() -> dict[str, tuple[str, int]]:
+    """The mode and percentage of each label that isn't simply on. ``"*"`` stands for all."""
+    found = on_each(lambda database, transaction: database.catalog.switches)
+    return {label: switch for each in found.values() for label, switch in each.items()}
+
+
+def purge(
+    contract: ContractReference | None = None, tenant: object = None, key: object = None
+) -> None:
+    """Invalidate a key, a contract, a tenant or everything. A key of several values is a tuple."""
+    found = None if contract is None else find_contract(contract)
+    tenant_id, key_id = find_tenant(tenant, found), None
+    if key is not None:
+        if found is None:
+            raise ValueError("To purge a key, name its contract.")
+        if found.scoped and tenant_id is None:
+            raise ValueError(f"To purge a key of {found.label}, name its tenant.")
+        key_id = found.identify(tuple(key) if isinstance(key, tuple | list) else (key,))[1]
+    name = EVERYTHING
+    if found or tenant_id is not None:
+        name = purge_name(found.label if found else None, tenant_id, key_id)
+    on_each(lambda database, transaction: publish(transaction, Change.of_names("PURGE", name)))
+
+
+def reset(*, unlist: bool = False) -> int:
+    """Invalidate everything. ``unlist`` drops other releases' watches, and returns how many."""
+
+    def invalidate(database: Database, transaction: Transaction) -> int:
+        dropped = 0
+        with atomic(using=database.alias):
+            if unlist:
+                own = [watch.id for watch in database.catalog.own]
+                with transaction:
+                    rows = ListedWatch.objects.using(database.alias)
+                    dropped = rows.exclude(digest__in=own).delete()[0]
+            publish(transaction, Change.of_names("RESET", EVERYTHING))
+        return dropped
+
+    dropped = sum(on_each(invalidate).values())
+    if dropped:
+        # A release that is running after all lists its watches again. What it was loading
+        # meanwhile may have missed a write.
+        clock.sleep(2 * LISTING_DELAY)
+        purge()
+    return dropped

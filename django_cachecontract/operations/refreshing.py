@@ -1,0 +1,173 @@
+"""Refresh-ahead: reloads hot entries before they expire, and after they change.
+
+Each process lists the Redis keys of its hot entries, and a task reloads those that need it. Where
+the task can't, as without Redis, the process reloads them itself between requests.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from contextlib import suppress
+from functools import cache
+
+from .. import clock
+from ..conf import on_reset
+from ..context import detached, next_ticket
+from ..declarations import registry
+from ..declarations.plans import Key
+from ..declarations.terms import Contract
+from ..reads.binding import ON, SHADOW
+from ..reads.reader import reader_for
+from ..stores.catalog import MAX_AGE
+from ..stores.database import Database
+from ..stores.ledger import Ledger
+from ..stores.link import RedisUnavailable, link
+from ..stores.transactions import Transaction
+from . import keyspace, sampling
+from .databases import on_each
+from .sampling import Specimen
+
+logger = logging.getLogger("django_cachecontract")
+
+#: An entry is hot for ``HOT_SECONDS`` after one process had ``HOT_HITS`` between two looks.
+HOT_HITS, HOT_SECONDS, LOOK_SECONDS = 3, 60, 5.0
+#: Per contract.
+MAX_HOT = 1_000
+#: Entries are reloaded this many seconds before they expire, or at half their ``ttl``.
+LEAD = 15.0
+#: The most that a process spends on reloading for itself, at each look.
+OWN_SECONDS = 0.05
+
+
+def contracts() -> dict[str, Contract]:
+    every = registry.contracts().items()
+    return {label: c for label, c in every if c.refresh_ahead and sampling.can_reload(c)}
+
+
+def _lead(contract: Contract) -> float:
+    return min(LEAD, contract.ttl / 2)
+
+
+def _list_key(ledger: Ledger, contract: Contract) -> bytes:
+    return ledger.slot_prefix + b"hot:" + contract.label.encode()
+
+
+class _Look:
+    def __init__(self) -> None:
+        self.due = clock.NEVER
+        #: By entry: when it expires, which tells it from its replacement, and its hits.
+        self.hits: dict[Hashable, tuple[float, int]] = {}
+
+
+_last_look = cache(_Look)
+on_reset(_last_look.cache_clear)
+
+
+def note_hot_entries(**kwargs: object) -> None:
+    """A receiver for ``idle``."""
+    look = _last_look()
+    if clock.now() < look.due:
+        return
+    look.due = clock.now() + LOOK_SECONDS
+    listed: defaultdict[tuple[Ledger, Contract], list[bytes]] = defaultdict(list)
+    own = []
+    for specimen in _hot_specimens(look):
+        access, transaction = specimen.open()
+        if transaction.is_open or not specimen.is_behind(access):
+            continue
+        ledger = access.follower.ledger
+        if ledger and access.follower.stamp.position and access.origin(specimen.key):
+            listed[ledger, specimen.contract].append(access.redis_key(specimen.key_id))
+        else:
+            own.append(specimen)
+    with suppress(RedisUnavailable):
+        for (ledger, contract), keys in listed.items():
+            _list(ledger, contract, keys)
+    _reload(own, clock.now() + OWN_SECONDS)
+
+
+def _hot_specimens(look: _Look) -> list[Specimen]:
+    """Those of this process, hottest first."""
+    if not (wanted := contracts()):
+        return []
+    before, look.hits, hot = look.hits, {}, []
+    for tenant, entry in sampling.in_memory(wanted):
+        if entry.hits >= HOT_HITS and not entry.absent:
+            look.hits[id(entry)] = (entry.expires, entry.hits)
+            expires, earlier = before.get(id(entry), (0, 0))
+            if (recent := entry.hits - earlier * (expires == entry.expires)) >= HOT_HITS:
+                hot.append((recent, tenant, entry))
+    hot.sort(key=lambda each: each[0], reverse=True)
+    return [sampling.from_entry(tenant, entry) for _, tenant, entry in hot[:MAX_HOT]]
+
+
+def _redis_time(ledger: Ledger) -> int:
+    return ledger.catch_up(b"").now // 1_000_000
+
+
+def _list(ledger: Ledger, contract: Contract, keys: list[bytes]) -> None:
+    name, until = _list_key(ledger, contract), _redis_time(ledger) + HOT_SECONDS
+    commands = [
+        ("ZADD", name, *[part for key in keys for part in (until, key)]),
+        ("EXPIRE", name, HOT_SECONDS),
+        ("ZREMRANGEBYRANK", name, 0, -MAX_HOT - 1),
+    ]
+    # A full Redis refuses this, which costs a miss and is no reason to open the breaker.
+    keyspace.send(ledger.link, commands, strict=False)
+
+
+def refresh(time_limit: float = float("inf")) -> int:
+    """Reload the listed entries that have changed or will soon expire. Returns how many."""
+    deadline = clock.now() + time_limit
+
+    def refresh_database(database: Database, transaction: Transaction) -> int:
+        count = 0
+        database.prove(transaction, next_ticket(), MAX_AGE)
+        with suppress(RedisUnavailable):
+            for contract in contracts().values():
+                count += _reload(_due(database, contract), deadline)
+        return count
+
+    return sum(on_each(refresh_database).values()) if link() and contracts() else 0
+
+
+def _due(database: Database, contract: Contract) -> list[Specimen]:
+    ledger = database.follower.ledger
+    if ledger is None:
+        return []
+    command = ("ZRANGE", _list_key(ledger, contract), _redis_time(ledger), "+inf", "BYSCORE")
+    [hot] = keyspace.send(ledger.link, [command], strict=False)
+    hot = [key for key in hot if key.startswith(ledger.entry_prefix)] if type(hot) is list else []
+    fine = keyspace.valid_entries(database.follower, hot, _lead(contract))
+    # An invalidated entry stays until it expires, and still knows its key.
+    keys = [] if fine is None else [key for key in hot if key not in fine]
+    blobs = keyspace.send(ledger.link, [("GET", key) for key in keys], strict=False)
+    found = (sampling.from_blob(contract, *pair) for pair in zip(keys, blobs, strict=True))
+    return [specimen for specimen in found if specimen]
+
+
+def _reload(specimens: Iterable[Specimen], deadline: float) -> int:
+    batches: defaultdict[tuple[Contract, object], list[Specimen]] = defaultdict(list)
+    for specimen in specimens:
+        batches[specimen.contract, specimen.tenant].append(specimen)
+    count = 0
+    for (contract, tenant), batch in batches.items():
+        if clock.now() > deadline:
+            break
+        access = batch[0].open()[0]
+        keys: list[Key] = [each.key for each in batch if each.is_behind(access)]
+        if access.mode not in (ON, SHADOW):
+            continue
+        try:
+            with detached(tenant):
+                # What isn't in this process's memory is only fetched, and its age judged after.
+                for _ in range(2):
+                    reader_for(contract).refresh(keys, _lead(contract))
+        except Exception as error:
+            access.counts.events["refresh_failed"] += len(keys)
+            logger.warning("%s wasn't refreshed: %s.", contract.label, type(error).__name__)
+        else:
+            count += len(keys)
+    return count

@@ -1,0 +1,116 @@
+"""Finds live entries, in Redis or in this process's memory, together with their keys."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from .. import clock
+from ..context import detached
+from ..declarations import registry
+from ..declarations.model_terms import ModelContract
+from ..declarations.plans import Key
+from ..declarations.terms import Contract
+from ..reads import codec
+from ..reads.binding import Access
+from ..reads.reader import reader_for
+from ..stores.database import Database
+from ..stores.memory import Entry, memory
+from ..stores.transactions import Transaction
+from . import keyspace
+
+#: Of its own, so that a program's seeded sequence isn't disturbed.
+_random = random.Random()
+
+
+def can_reload(contract: Contract) -> bool:
+    """Whether a tenant and a key are all that a load needs. What it varies by isn't kept."""
+    return isinstance(contract, ModelContract) and not contract.vary
+
+
+@dataclass(frozen=True)
+class Specimen:
+    contract: Contract
+    tenant: object
+    key: Key
+    raw: Any
+    #: Its key and bytes in Redis, or its entry in memory.
+    found: tuple[bytes, bytes] | Entry
+
+    @property
+    def key_id(self) -> Key:
+        return self.contract.identify((self.key,))[1]
+
+    def open(self) -> tuple[Access, Transaction]:
+        with detached(self.tenant):
+            return reader_for(self.contract).access()
+
+    def is_behind(self, access: Access) -> bool:
+        """False for the entry of another release, database or schema, which can't be judged."""
+        if isinstance(self.found, Entry):
+            return access.shelved(self.key_id) is self.found
+        return bool(access.follower.ledger) and access.redis_key(self.key_id) == self.found[0]
+
+    def is_served(self, access: Access) -> bool:
+        """Whether it has outlived every change that this process has heard of."""
+        if isinstance(self.found, Entry):
+            return clock.now() < self.found.expires and access.holds(self.found)
+        key, blob = self.found
+        return keyspace.valid_entries(access.follower, [key]) == {key: blob}
+
+
+def from_blob(contract: Contract, key: bytes, blob: object) -> Specimen | None:
+    unsealed = codec.unseal_origin(key, blob) if isinstance(blob, bytes) else None
+    if not (unsealed and unsealed[2] and isinstance(blob, bytes)):
+        return None
+    _, raw, (tenant, values) = unsealed
+    return Specimen(contract, tenant, values, raw, (key, blob))
+
+
+def in_memory(labels: Collection[str]) -> Iterator[tuple[object, Entry]]:
+    """These contracts' entries, each with its tenant as text."""
+    shelf: Any
+    for shelf, entry in memory().entries():
+        if entry.label in labels:
+            yield shelf[1], entry
+
+
+def from_entry(tenant: object, entry: Entry) -> Specimen:
+    return Specimen(registry.contracts()[entry.label], tenant, entry.key, entry.raw, entry)
+
+
+def sample_memory(labels: Collection[str], size: int) -> list[Specimen]:
+    """Up to ``size`` entries of each contract, in random order."""
+    held, taken = list(in_memory(labels)), dict.fromkeys(labels, 0)
+    _random.shuffle(held)
+    chosen = []
+    for tenant, entry in held:
+        taken[entry.label] += 1
+        if taken[entry.label] <= size:
+            chosen.append(from_entry(tenant, entry))
+    return chosen
+
+
+def sample_redis(database: Database, labels: Collection[str], size: int) -> Iterator[Specimen]:
+    """Up to ``size`` entries of each contract, chosen evenly in one pass over the keys."""
+    follower = database.follower
+    if follower.ledger is None:
+        return
+    prefix = follower.ledger.entry_prefix
+    chosen: dict[str, list[bytes]] = {label: [] for label in labels}
+    met = dict.fromkeys(labels, 0)
+    for batch in keyspace.scan(follower.ledger.link, prefix):
+        for key in batch:
+            label = key.removeprefix(prefix).rpartition(b":")[0].decode(errors="replace")
+            if label in chosen:
+                met[label] += 1
+                if met[label] <= size:
+                    chosen[label].append(key)
+                elif (place := _random.randrange(met[label])) < size:
+                    chosen[label][place] = key
+    for label, keys in chosen.items():
+        for key, blob in (keyspace.valid_entries(follower, sorted(set(keys))) or {}).items():
+            if specimen := from_blob(registry.contracts()[label], key, blob):
+                yield specimen

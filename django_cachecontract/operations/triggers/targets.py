@@ -1,0 +1,53 @@
+"""The tables that contracts with ``outside_writers`` depend on."""
+
+from __future__ import annotations
+
+from django.apps import apps
+from django.db import router
+
+from ...declarations import registry
+from ...declarations.tables import table_name, tables
+from ...stores.database import Database
+from ...stores.transactions import Transaction
+from .dialect import Target
+
+
+def declared() -> bool:
+    return any(contract.outside_writers for contract in registry.contracts().values())
+
+
+def targets(database: Database, transaction: Transaction) -> list[Target]:
+    columns: dict[str, set[str]] = {}
+    outside: set[str] = set()
+    for contract in registry.contracts().values():
+        if contract.model and not router.allow_migrate_model(database.alias, contract.model):
+            continue
+        for watch in database.plan(contract, transaction).watches:
+            # Every contract's columns, or an outside write would cost the others a whole table.
+            columns.setdefault(watch.table, set()).update(watch.columns)
+            if contract.outside_writers:
+                outside.add(watch.table)
+    found, tenants = {}, registry.tenant_model()
+    for model in apps.get_models(include_auto_created=True):
+        meta, name = model._meta, table_name(model._meta.db_table)
+        if name in outside and not meta.proxy:
+            keys = [f for f in meta.local_concrete_fields if f.related_model]
+            own = {
+                str(f.column).lower()
+                for f in keys
+                if f.related_model and f.related_model._meta.concrete_model is tenants
+            }
+            found[meta.db_table] = Target(
+                meta.db_table,
+                tuple(sorted(columns[name])),
+                tuple(sorted(own & columns[name])),
+                _cascading_to(name),
+            )
+    return [found[db_table] for db_table in sorted(found)]
+
+
+def _cascading_to(name: str) -> tuple[str, ...]:
+    found: set[str] = set()
+    while new := {t.name for t in tables().values() if t.cascades & {name, *found}} - found:
+        found |= new
+    return tuple(sorted(found))
