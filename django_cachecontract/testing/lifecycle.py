@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from copy import copy
 from datetime import date, timedelta
 from decimal import Decimal
-from functools import reduce
 from typing import Any
 
 from django.db import DataError, IntegrityError, router, transaction
@@ -46,9 +45,9 @@ def check_contract(
     life.delete(donor, "delete another row")
     life.change_each_column(row, donor)
     for field in row._meta.concrete_fields:
-        if field.is_relation and (related := getattr(row, field.name)):
-            if not field.remote_field.parent_link:  # type: ignore[union-attr]
-                life.change_each_column(related, None)
+        leads_elsewhere = field.remote_field and not field.remote_field.parent_link
+        if leads_elsewhere and (related := getattr(row, field.name)):
+            life.change_each_column(related, None)
     life.delete(row, "delete")
     life.create(row)
     if terms.tenant_path:
@@ -68,15 +67,17 @@ class _Life:
         made, model = factory(**(arguments or {})), self.contract.model
         if not isinstance(made, model._meta.concrete_model or model) or made._state.adding:
             raise TypeError(f"The factory must return a saved {model._meta.label}, not {made!r}.")
-        row = QuerySet(model).get(pk=made.pk)
+        row: Model = QuerySet(model).get(pk=made.pk)
         self.watch(row)
         return row
 
     def tenant_of(self, row: Model) -> object:
         if not self.contract.scoped:
             return None
-        path = [field.name for field in self.contract.tenant_path]
-        return reduce(lambda at, name: getattr(at, name, None), [*path, "pk"], row)
+        reached: object = row
+        for field in self.contract.tenant_path:
+            reached = getattr(reached, field.name, None)
+        return getattr(reached, "pk", None)
 
     def watch(self, row: Model) -> None:
         """From now on, this row's key is read as each tenant."""

@@ -1,4 +1,4 @@
-"""The helpers of django_cachecontract.testing, under TestCase's transaction and with real commits."""
+"""The test helpers, under TestCase's transaction and with real commits."""
 
 from datetime import timedelta
 from functools import partial
@@ -6,7 +6,6 @@ from functools import partial
 import pytest
 from django.db import OperationalError, connection
 
-from django_cachecontract import tenant
 from django_cachecontract.testing import (
     advance_clock,
     assert_hits,
@@ -25,12 +24,9 @@ real_commits = pytest.mark.stacks("sqlite-embedded", "postgres-redis")
 
 
 @pytest.fixture
-def product(request):
-    request.getfixturevalue("stack" if "stack" in request.fixturenames else "db")
-    made = ProductFactory()
-    with tenant(made.shop):
-        by_id.get(made.pk)
-        yield made
+def product(product):
+    by_id.get(product.pk)
+    return product
 
 
 def test_a_wrong_count_fails_and_lists_the_reads(db, product):
@@ -96,8 +92,10 @@ def test_failing_redis_alone_leaves_memory_serving(stack, product):
         return stack.redis.client().info("commandstats")["cmdstat_evalsha"]["calls"]
 
     before = commands()
-    with failing_cache(redis_only=True), assert_hits(1):
-        by_id.get(product.pk)
+    with failing_cache(redis_only=True):
+        by_id.get(product.pk)  # Turning to the outbox replays the product's creation.
+        with assert_hits(1):
+            by_id.get(product.pk)
     assert commands() == before
     by_id.get(product.pk)
     assert commands() > before

@@ -1,0 +1,84 @@
+"""Turns a call's arguments into a key that is equal only if the function can't tell them apart."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from hashlib import blake2b
+from typing import Any
+
+from django.db.models import Model
+from django.utils.functional import Promise
+
+from ..declarations.keys import stable_identity
+from ..exceptions import InvalidKey
+from ..internals.relations import loaded_relations
+
+MAX_DEPTH = 32
+MAX_VALUES = 100_000
+
+
+class Digest(str):
+    """Stands for the arguments, which may be large or private and are not kept."""
+
+    __slots__ = ()
+
+
+def digest(label: str, setting: object, arguments: Mapping[str, object]) -> Digest:
+    """``setting`` is whatever else decides the result, such as the function's code."""
+    speller = _Speller()
+    spelled = [
+        (name, speller.spell(value, f"{label}'s argument {name!r}", 0))
+        for name, value in arguments.items()
+    ]
+    return Digest(blake2b(ascii((setting, spelled)).encode(), digest_size=16).hexdigest())
+
+
+class _Speller:
+    def __init__(self) -> None:
+        self._room = MAX_VALUES
+        # Holding each instance keeps its id() from being used again.
+        self._seen: dict[int, tuple[int, Model]] = {}
+
+    def spell(self, value: Any, what: str, depth: int) -> object:
+        self._room -= 1
+        if self._room < 0 or depth > MAX_DEPTH:
+            raise InvalidKey(f"{what} holds over {MAX_VALUES} values or {MAX_DEPTH} levels.")
+        if type(value) in (int, str):
+            return value
+        # The class matters: a template escapes a str, and doesn't escape an equal SafeString.
+        kind, depth = value.__class__.__qualname__, depth + 1
+        if isinstance(value, Model):
+            return self._instance(value, what, depth)
+        if isinstance(value, dict):
+            return kind, [self.spell(item, what, depth) for item in value.items()]
+        if isinstance(value, list | tuple):
+            return kind, [self.spell(item, what, depth) for item in value]
+        if isinstance(value, set | frozenset):
+            return kind, sorted(ascii(self.spell(item, what, depth)) for item in value)
+        if isinstance(value, Promise):
+            return self.spell(value + "", what, depth)
+        if kind == "AnonymousUser":
+            return (kind,)
+        return kind, stable_identity(value, what), str(getattr(value, "tzinfo", ""))
+
+    def _instance(self, instance: Model, what: str, depth: int) -> object:
+        """By what it holds. Its primary key alone would let an outdated copy fill the cache."""
+        if id(instance) in self._seen:
+            return ("again", self._seen[id(instance)][0])
+        self._seen[id(instance)] = (len(self._seen), instance)
+        identity, held = stable_identity(instance, what), dict(instance.__dict__)
+        columns = []
+        for field in instance._meta.concrete_fields:
+            if field.attname in held:
+                value = held.pop(field.attname)
+                plain = value is None or type(value) in (int, str, bool)
+                columns.append(
+                    (field.attname, value if plain else [field.value_to_string(instance)])
+                )
+        # Annotations, and whatever was joined or prefetched.
+        extras = {name: value for name, value in held.items() if not name.startswith("_")}
+        extras |= loaded_relations(instance)
+        spelled = [
+            (name, self.spell(extras[name], f"{what}.{name}", depth)) for name in sorted(extras)
+        ]
+        return identity, columns, spelled

@@ -1,0 +1,78 @@
+"""``@cached``."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import cache, partial, wraps
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack, cast
+
+from asgiref.sync import async_to_sync, iscoroutinefunction
+
+from ..declarations import registry
+from ..declarations.plans import fingerprint
+from .arguments import Digest, digest
+from .terms import CachedFunction, CallContract, Terms, refuse_unknown
+
+if TYPE_CHECKING:
+    from .calls import CallReader
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+#: The function that each label belongs to.
+_places: dict[str, str] = {}
+
+
+def cached(*, name: str | None = None, **terms: Unpack[Terms]) -> Callable[[Function], Function]:
+    """Cache a function's result by its arguments, until something that it read changes."""
+    refuse_unknown(terms)
+    return cast("Callable[[Function], Function]", partial(_decorate, name, terms))
+
+
+def _decorate(name: str | None, terms: Terms, function: Callable[..., Any]) -> Callable[..., Any]:
+    label = _claim_label(name, function)
+    make = partial(CallContract, CachedFunction(name=function.__name__, **terms), label)
+    resolve = registry.add_standalone(label, make)
+    signature, code = inspect.signature(function), fingerprint(inspect.unwrap(function))
+
+    @cache
+    def reader() -> CallReader:
+        # The read path imports this app's models, which can't be done while apps are loading.
+        from .calls import CallReader
+
+        return CallReader(resolve)
+
+    def key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Digest:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return digest(label, code, bound.arguments)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return reader().call(key(args, kwargs), lambda: function(*args, **kwargs))
+
+    async def acall(*args: Any, **kwargs: Any) -> Any:
+        # A miss is handled on the thread that holds the connections, where its queries are watched.
+        return await reader().acall(
+            key(args, kwargs), lambda: async_to_sync(function)(*args, **kwargs)
+        )
+
+    wrapper: Any = wraps(function)(acall if iscoroutinefunction(function) else call)
+    wrapper.cache_reader = reader
+    return wrapper  # type: ignore[no-any-return]
+
+
+def _claim_label(name: str | None, function: Callable[..., Any]) -> str:
+    if not inspect.isfunction(function):
+        raise TypeError(f"@cached() goes directly above a def, not above {function!r}.")
+    place = f"{function.__module__}.{function.__qualname__}"
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise TypeError(f"{place} is a generator, which can't be cached. Return a list.")
+    if "<" in place:
+        raise TypeError(
+            f"{place} may use variables that aren't its arguments, so it can't be cached. "
+            "Define it at the top of a module or a class."
+        )
+    label = name or place
+    if _places.setdefault(label, place) != place:
+        raise TypeError(f"{place} can't be named {label!r}, since {_places[label]} is.")
+    return label

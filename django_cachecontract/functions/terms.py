@@ -1,0 +1,60 @@
+"""The terms of a contract on a function or a template fragment."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+from ..conf import suggest
+from ..declarations.contracts import Declaration, Duration, ModelReference, Shared, Vary
+from ..declarations.terms import Contract
+from ..exceptions import InvalidKey
+from .arguments import Digest
+
+
+class Terms(TypedDict, total=False):
+    """Those of ``Declaration`` that make sense for a result that can't be loaded by its key."""
+
+    tenant: str | Shared
+    owner: str
+    max_stale: Duration
+    depends: ModelReference | Sequence[ModelReference] | Mapping[Any, str | None]
+    vary: Vary | Sequence[Vary]
+    ttl: Duration
+    version: int | str
+    sensitive: bool
+    approved_by: str
+    max_bytes: int
+    hit_rate_target: float
+    outside_writers: bool
+    stale_if_error: bool
+    stale_while_revalidate: bool
+
+
+def refuse_unknown(terms: Mapping[str, object]) -> None:
+    known = list(Terms.__annotations__)
+    for name in terms:
+        if name not in known:
+            raise TypeError(f"There is no term {name!r}. {suggest(name, known)}")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class CachedFunction(Declaration):
+    refresh_ahead: bool | None = False
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class CachedFragment(Declaration):
+    refresh_ahead: bool | None = False
+
+
+class CallContract(Contract):
+    def __init__(self, declaration: Declaration, label: str) -> None:
+        super().__init__(declaration, label)
+        self.guard_access_data()
+
+    def identify(self, key: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        if len(key) != 1 or not isinstance(key[0], Digest):
+            raise InvalidKey(f"{self.label} is keyed by its arguments, so it takes no key.")
+        return key, (str(key[0]),)

@@ -1,0 +1,204 @@
+import asyncio
+import gc
+import weakref
+from datetime import UTC, datetime
+from decimal import Decimal
+from zoneinfo import ZoneInfo
+
+import pytest
+from asgiref.sync import async_to_sync
+from django.db import transaction
+from django.db.models import F
+from django.utils import translation
+from django.utils.safestring import mark_safe
+
+from django_cachecontract import SHARED, InvalidKey, TenantRequired, bypass, cached, scope, tenant
+from django_cachecontract.declarations import registry
+from django_cachecontract.exceptions import InvalidContract, UndeclaredDependency
+from django_cachecontract.testing import assert_hits, assert_misses, capture_reads, failing_loader
+from testproject.shop.models import Product, Review
+from tests.adoption.examples import run_example
+from tests.harness import wait_until
+from tests.harness.factories import ProductFactory, ReviewFactory
+
+TERMS = {"tenant": "shop", "owner": "tests", "max_stale": 5}
+
+
+@pytest.fixture
+def manual():
+    return run_example("functions.md", "shop/summaries.py")
+
+
+def outcomes(function, *args):
+    with capture_reads(function) as reads:
+        function(*args)
+    return reads[0].outcomes
+
+
+def summarise_elsewhere(shop_id, pk):
+    summary = run_example("functions.md", "shop/summaries.py").summary
+    with tenant(shop_id):
+        return outcomes(summary, pk), summary(pk)
+
+
+@pytest.mark.stacks("sqlite-embedded", "postgres-redis")
+def test_a_result_follows_what_it_read(stack, product, manual):
+    summary = manual.summary
+    wait_until(lambda: "process" in outcomes(summary, product.pk))
+    ProductFactory(shop=product.shop)
+    with assert_hits(1, summary):
+        assert summary(product_id=product.pk) == "Kettle: 0 reviews"
+    other = stack.process()
+    expected = {"redis" if stack.redis else "miss": 1}
+    # A new dependency is read from the database for its first second.
+    wait_until(lambda: other.call(summarise_elsewhere, product.shop_id, product.pk)[0] == expected)
+
+    ReviewFactory(product=product)
+    assert summary(product.pk) == "Kettle: 1 reviews"
+    with transaction.atomic():
+        Product.objects.filter(pk=product.pk).update(name="Undone")
+        assert summary(product.pk) == "Undone: 1 reviews"
+        transaction.set_rollback(True)
+    assert summary(product.pk) == "Kettle: 1 reviews"
+    Product.objects.filter(pk=product.pk).update(name="Teapot")
+    assert other.call(summarise_elsewhere, product.shop_id, product.pk)[1] == "Teapot: 1 reviews"
+    assert summary(product.pk) == "Teapot: 1 reviews"
+    assert registry.find("shop.summaries.summary").owner == "catalog"
+
+
+def test_tenants_get_their_own_results(db, product, manual):
+    manual.summary(product.pk)
+    with tenant(ProductFactory().shop), pytest.raises(Product.DoesNotExist):
+        manual.summary(product.pk)
+    with tenant(None), pytest.raises(TenantRequired):
+        manual.summary(product.pk)
+
+
+def test_an_async_function_inherits_too(db, product, manual):
+    @async_to_sync
+    async def three_at_once():
+        return await asyncio.gather(*(manual.total_price([product.pk]) for _ in range(3)))
+
+    with assert_misses(1, manual.total_price):
+        assert three_at_once() == [10] * 3
+    Product.objects.update(price=12)
+    assert three_at_once() == [12] * 3
+
+
+def count_reviews():
+    return Review.objects.count()
+
+
+async def acount_reviews():
+    return await Review.objects.acount()
+
+
+def name_of(pk):
+    return Product.cached.by_id.get(pk).name
+
+
+def echo(value, other=1):
+    return [value]
+
+
+def greeting():
+    return translation.gettext("Yes")
+
+
+def test_an_undeclared_table_is_an_error(db, product):
+    for function in (
+        cached(**TERMS)(count_reviews),
+        async_to_sync(cached(**TERMS)(acount_reviews)),
+    ):
+        with pytest.raises(UndeclaredDependency, match="shop_review"):
+            function()
+
+
+def test_a_shared_function_cannot_hold_tenant_data(db, product):
+    shared = TERMS | {"tenant": SHARED}
+    with pytest.raises(InvalidContract, match="E007"):
+        cached(**shared, depends=[Review])(count_reviews)()
+    with pytest.raises(UndeclaredDependency, match="a tenant's data"):
+        cached(**shared)(name_of)(product.pk)
+    with pytest.raises(InvalidContract, match="E008"):
+        cached(**TERMS, depends=["auth.User"])(greeting)()
+
+
+def test_vary_keeps_locales_and_users_apart(db, product):
+    function = cached(**TERMS, vary=["locale", "user"])(greeting)
+    with assert_misses(3):
+        for user, language, word in [(1, "en", "Yes"), (1, "de", "Ja"), (2, "de", "Ja")] * 2:
+            with scope(user=user), translation.override(language):
+                assert function() == word
+
+
+def test_arguments_that_differ_never_share_a_result(db, product):
+    function = cached(**TERMS)(echo)
+    noon = datetime(2026, 1, 1, 12, tzinfo=UTC)
+    values = [
+        *(1, "1", True, 1.0, Decimal(1), b"1", None, "None", "<b>", mark_safe("<b>")),
+        *([1], (1,), {1}, [[1]], {1: 2}, [(1, 2)], {"a": 1, "b": 2}, {"b": 2, "a": 1}),
+        *(noon, noon.astimezone(ZoneInfo("Europe/London")), noon.date()),
+    ]
+    with assert_misses(len(values)):
+        for value in values * 2:
+            assert repr(function(value)) == repr([value])
+    with assert_hits(2):
+        function(other=1, value=1).append("mine")
+        assert function(1, 1) == [1]
+
+
+def describe(product):
+    return product.name, product.category.name, getattr(product, "twice", None)
+
+
+def test_an_instance_is_keyed_by_what_it_holds(db, product):
+    function = cached(**TERMS)(describe)
+    joined = Product.objects.select_related("category")
+    outdated, category = joined.get(), product.category
+    Product.objects.update(name="Teapot")
+    assert function(outdated)[0] == "Kettle"
+    assert function(joined.get())[0] == "Teapot"
+    category.name = "Renamed"
+    category.save()
+    assert function(joined.get())[1] == "Renamed"
+    assert function(joined.annotate(twice=F("stock") * 2).get())[2] == 10
+    with assert_hits(1):
+        function(joined.get())
+
+    reference = weakref.ref(outdated)
+    del outdated
+    gc.collect()
+    assert reference() is None
+
+
+def test_arguments_with_no_identity_are_refused_by_name(db, product):
+    function = cached(**TERMS)(echo)
+    endless = []
+    endless.append(endless)
+    for value in (object(), Product.objects.all(), Product(), [len], endless, [0] * 100_001):
+        with pytest.raises(InvalidKey, match="echo's argument 'other'"):
+            function(1, value)
+
+
+def test_what_cannot_be_cached_is_refused_at_once():
+    with pytest.raises(TypeError, match="Did you mean 'max_stale'"):
+        cached(maxstale=5)
+    with pytest.raises(TypeError, match="aren't its arguments"):
+        cached(**TERMS)(lambda: 1)
+    with pytest.raises(TypeError, match="generator"):
+        cached(**TERMS)(Product.cached.by_id.contract.models_held.__func__)
+    cached(name="tests.taken", **TERMS)(echo)
+    with pytest.raises(TypeError, match=r"can't be named 'tests\.taken'"):
+        cached(name="tests.taken", **TERMS)(greeting)
+
+
+def test_bypass_and_stale_if_error_apply(db, product):
+    function = cached(**TERMS, stale_if_error=True, depends=[Review])(count_reviews)
+    assert function() == 0
+    with bypass(), assert_misses(1):
+        function()
+    ReviewFactory(product=product)
+    with failing_loader(function):
+        assert function() == 0
+    assert function() == 1
