@@ -61,9 +61,8 @@ class _Visit:
         self.scope = Scope(parent, request, self.usage)
         self.scope.user = None  # Not that of a scope around the request, as in a test.
         resolver = config().TENANT_RESOLVER
-        self._tenant = (
-            LazyTenant(partial(_resolve, resolver, request)) if resolver else current_tenant.get()
-        )
+        find = partial(_resolve, resolver, request)
+        self._tenant = LazyTenant(find, request) if resolver else current_tenant.get()
 
     def __enter__(self) -> _Visit:
         self._tokens = current_scope.set(self.scope), current_tenant.set(self._tenant)

@@ -17,7 +17,7 @@ from django.utils import timezone
 from ..declarations.changes import EVERYTHING
 from ..models import Outbox
 from ..models.edge import EdgeQueue
-from ..operations.draining import aliases
+from ..operations.databases import aliases
 from ..stores import outbox
 from ..stores.database import Database, open_database
 from ..stores.transactions import Transaction

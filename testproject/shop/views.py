@@ -7,6 +7,7 @@ from django.http import Http404
 from django.shortcuts import redirect, render
 from django.views.decorators.http import require_POST
 
+from django_cachecontract.http import edge_cache
 from testproject.shop import checkout, tenancy
 from testproject.shop.forms import CheckoutForm, ReviewForm
 from testproject.shop.models import Category, Order, OrderLine, Product, Review, Shop
@@ -27,15 +28,18 @@ def shop_view(view):
     return wrapper
 
 
+@edge_cache(tenant_in="path")
 def directory(request):
     return render(request, "shop/directory.html", {"shops": Shop.cached.directory.get()})
 
 
+@edge_cache(tenant_in="path")
 @shop_view
 def home(request):
     return _page(request, "home", products=Product.cached.featured.get())
 
 
+@edge_cache(tenant_in="path")
 @shop_view
 def category(request, slug):
     category = Category.cached.by_slug.get(slug)
@@ -43,6 +47,7 @@ def category(request, slug):
     return _page(request, "category", category=category, products=products)
 
 
+# Private: its forms hold a CSRF token.
 @shop_view
 def product(request, sku):
     return _product_page(request, _on_sale(sku))

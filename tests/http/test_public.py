@@ -385,8 +385,9 @@ class TestDiagnosis:
         assert re.fullmatch(r"db;dur=1, cachecontract;[^,]*", response["Server-Timing"])
 
     @pytest.mark.parametrize(
-        ("setting", "debug", "shown"), [(None, True, True), (None, False, False), (False, True, False)]
-    )  # fmt: skip
+        ("setting", "debug", "shown"),
+        [(None, True, True), (None, False, False), (False, True, False)],
+    )
     def test_it_follows_debug(self, site, get, setting, debug, shown):
         site.configure(CACHE_STATUS=setting)
         site.settings(DEBUG=debug)
