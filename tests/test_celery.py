@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 from celery import shared_task
+from django.conf import settings
 
 from django_cachecontract.stores import counters
 from tests.app.models.notices import Notice
@@ -38,7 +39,9 @@ def read_twice(pk, then_fail=False):
 def test_beat_delivers_a_change_whose_writer_was_killed_after_its_commit(stack):
     notice = Notice.objects.create(text="old")
     reader, writer = stack.process(), stack.process()
-    worker = stack.celery()
+    # The shop's entry alone, since its other scheduled tasks can deliver too.
+    schedule = {"drain_outbox": settings.CELERY_BEAT_SCHEDULE["drain_outbox"]}
+    worker = stack.celery(settings={"CELERY_BEAT_SCHEDULE": schedule})
     wait_until(lambda: "drain_outbox" in worker.log and "succeeded" in worker.log, "a first drain")
     wait_until(lambda: reader.call(read, notice.pk) == ("old", True), "a warm reader")
 
