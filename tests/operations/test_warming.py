@@ -1,0 +1,206 @@
+"""Warm-up and refresh-ahead."""
+
+import signal
+from unittest import mock
+
+import pytest
+from django.core.management import CommandError
+from django.test import override_settings
+
+from django_cachecontract import clock, tasks
+from django_cachecontract.context import active_tenant
+from django_cachecontract.operations import refreshing, warming
+from testproject.shop.models import Shop
+from tests.app.models.catalog import Pair
+from tests.app.models.operations import Essay
+from tests.harness import loads, wait_until
+from tests.harness.factories import ShopFactory
+from tests.operations.helpers import between_requests, command, is_cached, read, redis_bytes, warm
+
+with_redis = pytest.mark.stacks("sqlite-redis", "postgres-redis", "mariadb-redis")
+on_postgres = pytest.mark.stacks("postgres-redis")
+ROW, HOT = "app.Essay.by_id", "app.Essay.hot"
+
+
+def essays(count, shop=None):
+    shop = shop or ShopFactory()
+    Essay.objects.bulk_create(Essay(shop=shop, topic=f"topic {n % 3}") for n in range(count))
+    return [(shop.pk, pk) for pk in Essay.objects.filter(shop=shop).values_list("pk", flat=True)]
+
+
+def cached(label, keys):
+    return [is_cached(label, *key) for key in keys]
+
+
+@with_redis
+def test_warming_serves_a_process_that_starts_later(stack):
+    keys = essays(7) + essays(5)
+    shop = keys[0][0]
+    for number in (1, 2, 3):
+        Pair.objects.create(shop_id=shop, number=number)
+    with mock.patch.object(warming, "_PAGE_ROWS", 2):
+        out = command("warm")
+    for line in [f"{ROW}: 12 keys", "app.Essay.length: 6 keys", "app.Pair.by_id: 3 keys"]:
+        assert line in out
+    assert "translated" not in out
+
+    reader = stack.process()
+    assert all(reader.call(cached, ROW, keys))
+    assert reader.call(read, "app.Essay.length", shop, "topic 0") == (3, True)
+    assert reader.call(is_cached, "app.Pair.by_id", shop, shop, 1)
+    assert reader.call(is_cached, "shop.Shop.directory", None)
+
+
+@on_postgres
+def test_warming_one_tenant_takes_batches_at_the_given_rate(stack):
+    mine, theirs = essays(250), essays(2)
+    with loads() as seen, mock.patch.object(clock, "sleep") as sleep:
+        with mock.patch.object(clock, "now", return_value=clock.now()):
+            command("warm", ROW, "--tenant", mine[0][0], "--rate", 100)
+    assert [call.args[0] for call in sleep.call_args_list] == pytest.approx([1, 1, 0.5])
+    assert len(seen) == 2 + 3  # Pages of keys, then loads.
+    assert cached(ROW, [mine[0], mine[-1], *theirs]) == [True, True, False, False]
+
+
+@on_postgres
+def test_a_limit_keeps_the_newest_and_a_switch_is_obeyed(stack):
+    keys = sorted(essays(5))
+    assert tasks.warm(ROW, limit=2) == 2
+    assert cached(ROW, keys) == [False, False, False, True, True]
+    command("disable", ROW)
+    assert "0 keys" in command("warm", ROW)
+
+
+@on_postgres
+def test_an_interrupted_warm_up_resumes_without_loading_again(stack):
+    keys = sorted(essays(4))
+    with mock.patch.object(clock, "sleep", lambda seconds: signal.raise_signal(signal.SIGINT)):
+        with pytest.raises(CommandError, match="Interrupted") as raised:
+            command("warm", ROW, "--rate", 2)
+    assert raised.value.returncode == 130
+    stack.forget()
+    with loads() as seen:
+        command("warm", ROW, "--limit", 2)
+    assert len(seen) == 1  # The page of keys.
+    assert cached(ROW, keys) == [False, False, True, True]
+
+
+class DatabasePerTenant:
+    def db_for_write(self, model, **hints):
+        return "other" if model is Essay and active_tenant() == 999_999 else None
+
+
+@pytest.mark.stacks("sqlite-redis")
+def test_warming_and_auditing_follow_a_router_that_gives_tenants_databases(stack):
+    stack.connect("other")
+    keys = essays(1)
+    Shop.objects.using("other").create(pk=999_999, slug="far")
+    keys.append((999_999, Essay.objects.using("other").create(shop_id=999_999).pk))
+    stack.enter_context(override_settings(DATABASE_ROUTERS=[f"{__name__}.DatabasePerTenant"]))
+    assert "2 keys" in command("warm", ROW)
+    stack.forget()
+    assert "2 checked, 0 wrong" in command("audit", ROW)
+    assert cached(ROW, keys) == [True, True]
+
+
+@on_postgres
+def test_warming_with_redis_down_says_so(stack):
+    essays(1)
+    stack.redis.kill()
+    with mock.patch.object(clock, "sleep"), pytest.raises(CommandError, match="out of reach"):
+        command("warm", ROW)
+    with pytest.raises(CommandError, match="out of reach"):
+        command("drain")
+
+
+def make_hot(*keys):
+    for key in keys:
+        warm(HOT, *key)
+        for _ in range(refreshing.HOT_HITS):
+            read(HOT, *key)
+    refreshing._last_look().due = 0
+    between_requests()
+
+
+@with_redis
+def test_the_task_reloads_hot_keys_after_a_change_in_their_own_tenant(stack):
+    (hot, cold), (foreign,) = essays(2), essays(1)
+    reader = stack.process()
+    reader.call(warm, HOT, *cold)
+    reader.call(make_hot, hot, foreign)
+    assert tasks.refresh_ahead() == 0
+
+    Essay.objects.update(text="new")
+    assert tasks.refresh_ahead() == 2
+    for key, is_hit in [(hot, True), (foreign, True), (cold, False)]:
+        value, was_cached = reader.call(read, HOT, *key)
+        assert (value["text"], value["shop_id"], was_cached) == ("new", key[0], is_hit)
+    assert tasks.refresh_ahead() == 0
+
+    Essay.objects.update(text="lost task")
+    assert [reader.call(read, HOT, *hot)[1] for _ in range(2)] == [False, True]
+
+
+@on_postgres
+def test_the_task_reloads_hot_keys_before_they_expire(stack):
+    [key] = essays(1)
+    stack.process().call(make_hot, key)
+    client = stack.redis.client()
+    [entry], [listing] = client.keys(f"*{HOT}:*"), client.keys("*hot:app*")
+    assert 0 < client.ttl(listing) <= refreshing.HOT_SECONDS
+    client.expire(entry, int(refreshing.LEAD) - 1)
+    assert tasks.refresh_ahead() == 1
+    assert client.ttl(entry) > 200
+
+
+@on_postgres
+def test_the_task_does_not_bring_back_what_was_erased(stack):
+    [key] = essays(1)
+    Essay.objects.update(text="secret")
+    stack.process().call(make_hot, key)
+    command("erase", "--tenant", key[0])
+    assert tasks.refresh_ahead() == 0
+    assert b"secret" not in redis_bytes(stack)
+
+
+@pytest.mark.stacks("sqlite-embedded")
+def test_without_redis_a_process_reloads_its_own_hot_keys(stack):
+    hot, cold = essays(2)
+    warm(HOT, *cold)
+    make_hot(hot)
+    for _ in range(refreshing.HOT_HITS):
+        read(HOT, *hot)
+    Essay.objects.update(text="new")
+    with mock.patch.object(refreshing, "OWN_SECONDS", 60):
+        make_hot()
+        assert cached(HOT, [hot, cold]) == [True, False]
+    assert read(HOT, *hot)[0]["text"] == "new"
+    assert tasks.refresh_ahead() == 0
+
+
+@on_postgres
+def test_a_real_worker_runs_every_task_and_beat_refreshes(stack):
+    [key], reader = essays(1), stack.process()
+    worker = stack.celery()
+
+    def call(task, *args):
+        """Its result isn't stored, so it is read from the log."""
+        done = f"{task.name}["
+        before = worker.log.count(done)
+        with mock.patch("celery.result.AsyncResult.get"):
+            worker.call(task, *args)
+        wait_until(lambda: worker.log.count(done) >= before + 2, task.name)
+        return [line for line in worker.log.splitlines() if done in line][-1]
+
+    assert call(tasks.warm, ROW, key[0]).endswith(": 1")
+    assert reader.call(is_cached, ROW, *key)
+    stack.raw_connection().execute("UPDATE app_essay SET text = 'outside'")
+    assert call(tasks.audit, ROW).endswith(": 1")
+    assert call(tasks.check_health).endswith(": False")
+
+    reader.call(make_hot, key)
+    Essay.objects.update(text="refreshed")
+    wait_until(lambda: b"refreshed" in redis_bytes(stack), "a refresh", interval=0.1)
+    assert reader.call(is_cached, HOT, *key)
+    wait_until(lambda: "tasks.purge_edge" in worker.log)
+    assert "raised" not in worker.log
