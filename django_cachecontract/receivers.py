@@ -37,7 +37,8 @@ def list_watches(using: str, **kwargs: Any) -> None:
         return
     database.forget_schema()
     database.refresh(transaction)
-    added = database.catalog.needs_listing and database.catalog.list_own(transaction)
-    if added and not running_tests():
+    if database.catalog.needs_listing:
+        database.catalog.list_own(transaction)
+    if database.catalog.needs_listing and not running_tests():
         clock.sleep(LISTING_DELAY)
     database.refresh(transaction, 0)

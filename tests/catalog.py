@@ -1,5 +1,6 @@
 """Rows for the models in tests/app/models/catalog.py, and each contract's truth by the ORM."""
 
+from functools import lru_cache
 from types import SimpleNamespace
 
 from django.db.models import Count, Sum
@@ -101,11 +102,16 @@ def _questions(shop, keys):
         yield Pair.cached.by_id, (shop, number), Pair.objects.filter(pk=(shop, number)).first
 
 
+@lru_cache(maxsize=4)
+def _reads(shop, keys):
+    return [(reader, key) for reader, key, _ in _questions(shop, dict(keys))]
+
+
 def cached_answers(keys, shops=None):
     found = {}
     for shop in shops or keys["shops"]:
         with scope(), tenant(shop):
-            for reader, key, _ in _questions(shop, keys):
+            for reader, key in _reads(shop, tuple((k, tuple(v)) for k, v in keys.items())):
                 try:
                     value = plain(reader.get(*key))
                 except reader.contract.model.DoesNotExist:

@@ -8,8 +8,7 @@ different contracts invalidate for each other.
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from hashlib import blake2b
 
 import msgspec
@@ -44,8 +43,7 @@ def purge_name(contract: str | None = None, tenant: object = None, key: object =
     return b"\0\0" + name[2:]  # Recognisable, since no stale value may be served after a purge.
 
 
-@dataclass(frozen=True)
-class Watch:
+class Watch(msgspec.Struct, frozen=True, dict=True, cache_hash=True):
     """A way of depending on a table: on the rows with given values in ``columns``."""
 
     table: str
@@ -113,17 +111,26 @@ class Change(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
 
     def affected_names(self, watches: Watches) -> set[bytes]:
         names = set(map(bytes.fromhex, self.names))
-        for watch in watches.get(self.table, ()):
-            if not watch.affected_by(self.changed):
-                continue
-            # As narrow as the change allows: the exact key, else the tenant, else the whole watch.
-            for columns in (watch.columns, watch.columns[:1], ()):
-                if all(column in self.columns for column in columns):
-                    break
-            places = [self.columns.index(column) for column in columns]
-            keys = {tuple([canonical(row[i]) for i in places]) for row in self.rows or [()]}
-            names.update(map(watch.name, keys))
+        if watching := watches.get(self.table):
+            rows = {tuple(map(canonical, row)) for row in self.rows} or {()}
+            for watch_id, places in _narrowest(watching, self.columns, self.changed):
+                for key in {tuple([row[place] for place in places]) for row in rows}:
+                    names.add(name_of(watch_id, *key))
         return names
+
+
+@lru_cache(maxsize=1_000)
+def _narrowest(
+    watches: frozenset[Watch], known: tuple[str, ...], changed: tuple[str, ...] | None
+) -> list[tuple[str, list[int]]]:
+    """For each affected watch, where its columns are: the exact key, else the tenant, else none."""
+    found = []
+    for watch in watches:
+        if watch.affected_by(changed):
+            options = (watch.columns, watch.columns[:1], ())
+            columns = next(each for each in options if set(each) <= set(known))
+            found.append((watch.id, [known.index(column) for column in columns]))
+    return found
 
 
 _decode = msgspec.json.Decoder(Change).decode

@@ -61,13 +61,18 @@ def running_tests() -> bool:
 class Replay:
     """Stands in for a driver's cursor whose result we have read, until its next statement."""
 
-    def __init__(self, wrapper: Any, rows: Sequence[Any], width: int, **overrides: Any) -> None:
-        self._wrapper = wrapper
-        self._cursor = wrapper.cursor
+    lastrowid: int
+
+    def __init__(self, wrapper: Any, rows: Sequence[Any], width: int) -> None:
+        """The caller gets the first ``width`` columns of ``rows``."""
+        self._wrapper, self._cursor, self._width = wrapper, wrapper.cursor, width
         self._rows = iter([tuple(row[:width]) for row in rows] if width else ())
-        self.description = self._cursor.description[:width] if width else None
-        self.__dict__.update(overrides)
+        self.rowcount = len(rows)
         wrapper.cursor = self
+
+    @property
+    def description(self) -> Any:
+        return self._cursor.description[: self._width] if self._width else None
 
     def __getattr__(self, name: str) -> Any:
         if name in ("execute", "executemany", "executescript", "callproc", "close"):

@@ -36,6 +36,8 @@ class CopyState(ModelState):
     adding = False
     assigned: frozenset[str] = frozenset()
     origin: Origin
+    # Django's finalizer only hurries along what the collector does, and costs a fifth of a hit.
+    __del__ = object.__init__
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**self.__dict__, "origin": Snapshot(self.origin.as_loaded())}

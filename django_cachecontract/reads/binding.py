@@ -7,6 +7,7 @@ import threading
 import zlib
 from collections.abc import Hashable
 from functools import lru_cache
+from math import inf
 from typing import TYPE_CHECKING
 
 from .. import clock
@@ -144,8 +145,9 @@ class Access:
     """Everything that a hit needs, gathered once per scope, contract and tenant."""
 
     __slots__ = (
-        "binding", "counts", "follower", "invalidations", "max_stale", "memo", "mode", "oldest",
-        "outcomes", "prefix", "scope", "seconds", "shelf", "shelf_name", "tenant", "vary",
+        "binding", "counts", "follower", "invalidations", "max_stale", "memo", "mode", "now",
+        "oldest", "outcomes", "prefix", "proof", "scope", "seconds", "shelf", "shelf_name",
+        "tenant", "vary",
     )  # fmt: skip
 
     def __init__(
@@ -154,7 +156,8 @@ class Access:
         self.scope, self.tenant, self.vary = scope, tenant, vary
         self.memo: dict[Hashable, Entry] = {}
         #: The earliest time at which any value that this scope was given was known to be current.
-        self.oldest = float("inf")
+        self.oldest = inf
+        self.now = self.proof = clock.NEVER
         #: Outcomes other than memory hits, with their reasons: ``("miss", "cold")``.
         self.outcomes: set[tuple[str, str]] | None = None
         #: Time spent in reads that needed more than memory.
@@ -169,24 +172,33 @@ class Access:
         self.max_stale = binding.contract.max_stale
         plain = not (binding.obstacle or binding.catalog.switches)
         self.mode = ON if plain else binding.mode_for(self.tenant)
-        self.prefix = (binding.local_prefix, self.vary)
+        self.prefix = (binding.local_prefix, self.vary) if self.vary else binding.local_prefix
         self.shelf_name = (binding.schema if binding.per_schema else None, canonical(self.tenant))
         self.shelf = memory().shelves.get(self.shelf_name, NO_SHELF)
 
-    def hit(self, key_id: Hashable) -> Entry | None:
-        """The entry, if it can be served with no I/O and no look at the connection."""
+    def is_ready(self, first: Hashable, may_block: bool) -> bool:
+        """Whether memory can be trusted just now, without a look at the connection."""
         follower, binding = self.follower, self.binding
-        proof, now = follower.proof, clock.now()
-        if (
-            follower.synced < self.scope.ticket
-            or now - proof >= self.max_stale
-            or self.mode is not ON
-            or binding.edition != binding.catalog.edition
-        ):
-            return None
-        remembered = self.memo.get(key_id)
+        if follower.synced < self.scope.ticket:
+            # With nothing in memory, the fetch from Redis will do this check on its way.
+            if not (may_block and self.mode is ON and (self.prefix, first) in self.shelf.entries):
+                return False
+            follower.catch_up_with_ledger()
+            # An ageing watermark is renewed at a scope's start, before anyone has to wait for it.
+            if follower.synced < self.scope.ticket or not follower.is_within(self.max_stale / 2):
+                return False
+        proof, self.now = follower.proof, clock.now()
+        if self.now - proof >= self.max_stale or self.mode is not ON:
+            return False
+        if proof != self.proof:
+            self.proof, self.oldest = proof, min(proof, self.oldest)
+        return binding.edition == binding.catalog.edition
+
+    def hit(self, key_id: Hashable) -> Entry | None:
+        """The entry, if it can be served as it is. For use straight after ``is_ready()``."""
+        proof, remembered = self.proof, self.memo.get(key_id)
         entry = remembered or self.shelf.entries.get((self.prefix, key_id))
-        if entry is None or now >= entry.refresh_at:
+        if entry is None or self.now >= entry.refresh_at:
             return None
         if entry.tick != self.invalidations.tick and not self.holds(entry):
             return None
@@ -196,8 +208,6 @@ class Access:
                     return None
         if proof > entry.proof:
             entry.proof = proof
-        if proof < self.oldest:
-            self.oldest = proof
         if remembered:
             self.counts.memo += 1
         else:
@@ -205,11 +215,6 @@ class Access:
             entry.hits += 1
             self.remember(key_id, entry)
         return entry
-
-    def check_freshness(self, key_id: Hashable) -> None:
-        """The usual start of a scope: one round trip, after which memory can be trusted."""
-        if self.mode is ON and (self.prefix, key_id) in self.shelf.entries:
-            self.follower.catch_up_with_ledger()
 
     def holds(self, entry: Entry) -> bool:
         """Whether no invalidation that this process has heard of touches the entry."""

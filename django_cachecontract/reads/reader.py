@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from itertools import islice
 from time import perf_counter
 from typing import Any, Generic, TypeVar
 from weakref import WeakSet
@@ -106,14 +107,11 @@ class Reader(Generic[Value]):
         if isinstance(keys, str | bytes) or not isinstance(keys, Iterable):
             kind = type(keys).__name__
             raise InvalidKey(f"{contract.label}.get_many() takes a list of keys, not a {kind}.")
-        wanted: dict[Key, tuple[Key, Key]] = {}
         identify = contract.identify
-        for count, key in enumerate(keys):
-            if count >= MAX_KEYS:
-                raise InvalidKey(f"{contract.label}.get_many() takes at most {MAX_KEYS} keys.")
-            both = identify((key,))
-            wanted[both[1]] = both
-        return list(wanted.values())
+        wanted = [identify((key,)) for key in islice(keys, MAX_KEYS + 1)]
+        if len(wanted) > MAX_KEYS:
+            raise InvalidKey(f"{contract.label}.get_many() takes at most {MAX_KEYS} keys.")
+        return list({both[1]: both for both in wanted}.values())
 
     def _get_many(self, wanted: list[tuple[Key, Key]]) -> dict[Any, Value]:
         found, missing = self._from_memory(wanted, True)
@@ -124,17 +122,19 @@ class Reader(Generic[Value]):
     def _from_memory(
         self, wanted: list[tuple[Key, Key]], may_block: bool
     ) -> tuple[dict[Any, Value], list[tuple[Key, Key]]]:
-        access = self._ready_access(self.contract, wanted[0][1] if wanted else (), may_block)
-        if access is None:
-            return {}, wanted
         found, missing = {}, []
-        for both in wanted:
-            entry = access.hit(both[1])
-            if entry is None:
-                missing.append(both)
-            elif not entry.absent:
-                key = both[0]
-                found[key[0] if len(key) == 1 else key] = entry.copy()
+        for start in range(0, len(wanted), lookup.CHUNK):
+            chunk = wanted[start : start + lookup.CHUNK]
+            access = self._ready_access(self.contract, chunk[0][1], may_block)
+            if access is None:
+                return found, missing + wanted[start:]
+            hit = access.hit
+            for key, key_id in chunk:
+                entry = hit(key_id)
+                if entry is None:
+                    missing.append((key, key_id))
+                elif not entry.absent:
+                    found[key[0] if len(key) == 1 else key] = entry.copy()
         return found, missing
 
     def _ready_access(self, contract: Contract, first: Key, may_block: bool) -> Access | None:
@@ -172,9 +172,7 @@ class Reader(Generic[Value]):
             if binding is None:
                 return None
             access = self._open(scope, binding, tenant, varies)
-        if may_block and access.follower.synced < scope.ticket:
-            access.check_freshness(first)
-        return access
+        return access if access.is_ready(first, may_block) else None
 
     def _open(
         self, scope: Scope, binding: Binding, tenant: object, varies: tuple[str, ...]

@@ -12,7 +12,7 @@ from ..signals import changes_committed
 from ..stores import counters, outbox
 from ..stores.database import Database, databases
 from ..stores.transactions import Pending, Transaction
-from .recording import is_watched
+from .routes import is_watched
 
 logger = logging.getLogger("django_cachecontract")
 

@@ -14,6 +14,7 @@ from ..internals.connections import Connection, Replay, intercept, test_case_blo
 from ..stores.database import Database, Sandbox, address_of, databases, forget
 from ..stores.transactions import Beginning, Transaction, schema_switching
 from . import delivery, recording
+from .images import Execute
 from .statements import Opaque, Write, opaque, parse
 
 
@@ -100,7 +101,7 @@ class Hooks:
         stamp = database.follower.stamp if database else None
         self.transaction.began = Beginning(clock.now(), next_ticket(), stamp)
 
-    def _run_opaque(self, statement: Opaque, run: recording.Execute, sql: Any, params: Any) -> Any:
+    def _run_opaque(self, statement: Opaque, run: Execute, sql: Any, params: Any) -> Any:
         transaction = self.transaction
         transaction.custom_isolation |= statement.sets_isolation
         self._changed_schema |= statement.changes_schema
@@ -267,9 +268,11 @@ class Hooks:
             if self.connection.connection is None or self.connection.closed_in_transaction:
                 self._end()
 
-    def set_autocommit(self, change: Callable[..., None], autocommit: bool, **kwargs: Any) -> None:
+    def set_autocommit(
+        self, change: Callable[..., None], autocommit: bool, *args: Any, **kwargs: Any
+    ) -> None:
         transaction = self.transaction
-        change(autocommit, **kwargs)
+        change(autocommit, *args, **kwargs)
         if autocommit and not transaction.internal and not self.connection.in_atomic_block:
             if transaction.by_hand:
                 self._ask_driver(default=False)

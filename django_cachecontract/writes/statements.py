@@ -7,8 +7,9 @@ taken to change every table that it names.
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import Any
 
 from ..declarations.tables import table_name
 
@@ -74,6 +75,8 @@ class Write:
     repeatable: bool
     #: How many rows an INSERT lists. None when they come as arrays in its parameters.
     listed_rows: int | None = None
+    #: By database alias. They are forgotten along with the statement.
+    routes: dict[str, Any] = field(default_factory=dict, compare=False)
 
     @property
     def body(self) -> str:

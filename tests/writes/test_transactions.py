@@ -82,10 +82,10 @@ def test_a_rollback_leaves_no_trace(a):
         assert a.read() == "undone"
         raise ZeroDivisionError
     with transaction.atomic():
-        savepoint = transaction.savepoint()
-        a.rename("undone")
-        assert a.read() == "undone"
-        transaction.savepoint_rollback(savepoint)
+        with transaction.atomic():
+            a.rename("undone")
+            assert a.read() == "undone"
+            transaction.set_rollback(True)
         assert a.read() == "item"
     with loads() as queries, scope():
         assert a.read() == "item"
@@ -118,7 +118,6 @@ def test_an_earlier_hook_reads_the_new_value_and_may_raise(a):
 
 
 def test_a_write_and_its_outbox_row_commit_together(a, monkeypatch):
-    monkeypatch.setattr(outbox, "new_mark", lambda: None if connection.vendor != "sqlite" else "x")
     monkeypatch.setattr(outbox, "insert_sql", lambda prefix: "INSERT INTO nowhere (a, b)")
     for write in (lambda: a.rename("lost"), lambda: Item.objects.update(name="lost")):
         with pytest.raises(Exception, match="nowhere"):
@@ -180,7 +179,8 @@ def test_old_values_are_read_under_the_rows_lock(a):
 
     waiting = {
         "postgresql": "SELECT count(*) FROM pg_locks WHERE NOT granted",
-        "mysql": "SELECT count(*) FROM information_schema.processlist WHERE info LIKE 'SELECT `id%'",
+        "mysql": "SELECT count(*) FROM information_schema.processlist "
+        "WHERE info LIKE 'SELECT `id%'",
     }[connection.vendor]
     with ThreadPoolExecutor(1) as pool:
         with transaction.atomic(), connection.cursor() as cursor:
