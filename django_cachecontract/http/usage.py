@@ -77,9 +77,10 @@ class Usage:
 
     def release(self) -> None:
         """Free the memos now, rather than when the garbage collector finds their cycles."""
-        while self.scopes:
-            self.scopes.pop().accesses.clear()
-        self.offered = None
+        if self._outer is None:  # A request around this one still has to judge these reads.
+            for scope in self.scopes:
+                scope.accesses.clear()
+        self.scopes, self.offered = [], None
 
 
 def is_personal(contract: Contract) -> bool:

@@ -5,6 +5,7 @@ import io
 import pytest
 from asgiref.sync import async_to_sync
 from django.conf import settings
+from django.db import connection
 from django.http import FileResponse, Http404, HttpResponse, StreamingHttpResponse
 from django.shortcuts import redirect
 from django.template import engines
@@ -17,7 +18,7 @@ from django_cachecontract.context import current_scope, current_tenant
 from django_cachecontract.http import HeadersAlreadySent, edge_cache
 from django_cachecontract.middleware import CacheContractMiddleware
 from tests.app.models.pages import Leaflet, Poster
-from tests.http.site import CONDITIONAL, cache_control, is_private
+from tests.http.site import CONDITIONAL, cache_control, is_private, is_public
 
 pytestmark = pytest.mark.stacks("sqlite-embedded")
 
@@ -87,6 +88,36 @@ def test_errors_redirects_and_lazy_templates_are_private(site, get_both_ways):
         response = get_both_ways()
         assert response.status_code == status
         assert is_private(response)
+
+
+@pytest.mark.stacks("postgres-embedded")
+def test_a_per_schema_table_is_a_tenants_data(site, get, stack):
+    def execute(sql):
+        with connection.cursor() as cursor:
+            cursor.execute(sql)
+
+    def view(request):
+        texts = []
+        for schema in request.GET.getlist("schema"):
+            execute(f"SET search_path = {schema}, public")
+            texts.append(site.read("shared"))
+        return HttpResponse(texts)
+
+    for schema in ("east", "west"):
+        execute(f"CREATE SCHEMA {schema}")
+        stack.callback(execute, f"DROP SCHEMA {schema} CASCADE")
+        execute(
+            f"CREATE TABLE {schema}.app_poster AS SELECT id, '{schema}' AS text FROM app_poster"
+        )
+    site.serve(view)
+    response = get("/?schema=east")
+    assert response.text == "east"
+    assert is_private(response)
+    site.serve(edge_cache(tenant_in="path")(view))
+    assert is_public(get("/?schema=west"))
+    response = get("/?schema=east&schema=west")
+    assert response.text == "eastwest"
+    assert is_private(response)
 
 
 def make_everything_public(get_response):

@@ -214,7 +214,9 @@ class TestFallingBack:
         assert objection(site.view("plain"), headers={"Cookie": "_ga=1"}) is None
         assert objection(site.view("plain"), headers={"X-Token": "1"}) == "credentials"
 
-    def test_for_what_the_view_did(self, site, objection):
+    def test_for_what_the_view_did(self, site, get, objection):
+        site.serve(site.view("shared_by_plan"), "^inner$")
+
         def doing(action):
             def view(request):
                 response = HttpResponse(site.read())
@@ -245,6 +247,7 @@ class TestFallingBack:
             ("sets a cookie", lambda request, response: response.setdefault("Set-Cookie", "a=b")),
             ("sets a cookie", lambda request, response: messages.info(request, "Hello")),
             ("per-user data", lambda request, response: site.read("shared_by_plan")),
+            ("per-user data", lambda request, response: get("/inner")),
             ("sensitive data", lambda request, response: site.read("secret")),
             ("several tenants", as_south(lambda request, response: site.read())),
             ("several tenants", scope()(as_south(lambda request, response: site.read()))),

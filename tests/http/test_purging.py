@@ -6,8 +6,10 @@ import time
 from unittest import mock
 
 import pytest
+from django.contrib.auth.models import User
 from django.db import transaction
 from django.http import HttpResponse
+from django.urls import reverse
 from django.utils.http import http_date
 
 from django_cachecontract.declarations.changes import EVERYTHING, SWITCHES, Change, purge_name
@@ -273,6 +275,17 @@ def test_what_is_not_success_is_a_failure(site, cdn, name, options, reply, said)
     assert re.search(said, error)
     assert TOKEN not in error
     assert "wrong-token" not in error
+
+
+@sqlite
+def test_the_admin_shows_a_failure_as_text(site, cdn, client):
+    site.configure(EDGE=cdn.server.settings())
+    site.settings(ROOT_URLCONF="testproject.urls")
+    cdn.server.replies.append((503, {}, b"<b>Come back later</b>"))
+    cdn.purged()
+    client.force_login(User.objects.create_superuser("ann"))
+    page = client.get(reverse("admin:cachecontract_monitor_changelist")).text
+    assert "Fastly answered 503. &lt;b&gt;Come back later" in page
 
 
 @sqlite
