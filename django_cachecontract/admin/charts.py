@@ -180,11 +180,12 @@ def of_traffic(plotter: Plotter, target: float | None = None) -> list[Chart]:
 
 
 def of_watermark(plotter: Plotter, bound: float | None, name: str, *, embedded: bool) -> Chart:
+    line = f"{name} {wording.duration(bound)}: past it, readers drain first"
     return plotter.chart(
         "Watermark age",
         {("Worst", "blue"): lambda bucket: bucket.peaks.get("watermark", 0)},
         wording.duration,
-        limit=(bound, f"{name} {wording.duration(bound)}") if bound and not embedded else None,
+        limit=(bound, line) if bound and not embedded else None,
         empty="Embedded mode needs none: each request checks the outbox itself."
         if embedded
         else "Not measured in this period.",

@@ -140,7 +140,7 @@ class Erase(Control):
         return (
             f"Erase tenant {given['tenant']}"
             if given["tenant"]
-            else f"Erase a {given['model']} row"
+            else f"Erase a row of {given['model']}"
         )
 
     def question(self) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -12,14 +13,16 @@ from django.template.defaultfilters import filesizeformat
 
 from ..declarations import registry
 from ..declarations.terms import Contract
-from ..monitoring import health, history, periods, probes, wording
+from ..monitoring import health, history, periods, probes, statistics, wording
 from ..monitoring.alerts import Alert
 from ..monitoring.figures import PROJECT, TOP, Figures, ranked
 from ..monitoring.periods import HOUR, PERIODS, QUARTER, Period
-from ..operations import audit, cards
+from ..operations import cards
 from . import charts, table
 
 UrlOf = Callable[[str], str]
+#: One cause can raise the same alert for every contract.
+ALERTS_OF_A_KIND = 2
 _USUAL_MISSES = ("cold", "expired", "invalidated", "evicted", "too large")
 
 
@@ -73,7 +76,6 @@ def contract_page(contract: Contract, query: QueryDict, url_of: UrlOf) -> dict[s
         "rankings": _rankings(whole),
         "facts": {"Entries": _entries(label, whole), "Loads and refreshes": _loads(whole)},
         "card": cards.card(contract).rows(),
-        "audit": audit.latest().get(label),
     }
 
 
@@ -81,6 +83,7 @@ def _period(query: QueryDict) -> Period:
     if chosen := PERIODS.get(query.get("period", "").lower()):
         return chosen
     # Where traffic has only just begun, the hour's charts would be nearly empty.
+    statistics.catch_up()
     now = periods.now()
     with suppress(db.Error):
         if min(history.series(PROJECT, HOUR, now), default=now) >= QUARTER.starts(now)[0] - 60:
@@ -104,6 +107,11 @@ def _common(
     report: health.Report, period: Period, url_of: UrlOf, alerts: list[Alert]
 ) -> dict[str, Any]:
     known = registry.contracts()
+    shown, seen = [], Counter[str]()
+    for alert in alerts:
+        seen[alert.title] += 1
+        if seen[alert.title] <= ALERTS_OF_A_KIND or alert.subject not in known:
+            shown.append((alert, url_of(alert.subject) if alert.subject in known else ""))
     urgent = [alert for alert in alerts if alert.level != "advice"]
     return {
         "report": report,
@@ -111,7 +119,12 @@ def _common(
         "periods": PERIODS.values(),
         "tone": urgent[0].level if urgent else "good",
         "verdict": f"{wording.count(len(urgent), 'alert')} to act on" if urgent else "Healthy",
-        "alerts": [(a, url_of(a.subject) if a.subject in known else "") for a in alerts],
+        "alerts": shown,
+        "more_alerts": [
+            f"{title}: {count - ALERTS_OF_A_KIND} more, marked in the table."
+            for title, count in seen.items()
+            if count > ALERTS_OF_A_KIND
+        ],
         "infrastructure": _infrastructure(report),
     }
 
@@ -121,16 +134,16 @@ def _tiles(whole: Figures, contracts: list[health.ContractHealth]) -> list[Tile]
     worst = max(contracts, key=lambda each: each.worst_stale / each.max_stale, default=None)
     checked = sum(contract.checked for contract in contracts)
     wrong = sum(contract.wrong for contract in contracts)
+    ages = [contract.audit_age for contract in contracts if contract.audit_age is not None]
     staleness = "no stale value was served"
     if worst and worst.worst_stale:
         served = wording.count(totals.stale, "stale serve")
         staleness = f"of {wording.duration(worst.max_stale)} allowed, {served}"
+    reads = f"{totals.hits:,} of {wording.count(totals.attempts, 'read')}"
+    if on_purpose := totals.reads - totals.attempts:
+        reads += f"; {on_purpose:,} more opted out"
     return [
-        Tile(
-            "Hit rate",
-            wording.percent(totals.hit_rate),
-            f"{totals.hits:,} hits, {totals.miss:,} misses, {totals.bypass:,} bypassed",
-        ),
+        Tile("Hit rate", wording.percent(totals.hit_rate), reads),
         Tile(
             "Database time saved",
             wording.duration(sum(contract.seconds_saved for contract in contracts)),
@@ -140,7 +153,9 @@ def _tiles(whole: Figures, contracts: list[health.ContractHealth]) -> list[Tile]
         Tile(
             "Latest audit",
             f"{wrong:,} wrong" if checked else wording.UNKNOWN,
-            f"{checked:,} checked, {wrong:,} wrong" if checked else "nothing checked yet",
+            f"{checked:,} checked, {wrong:,} wrong, {wording.duration(round(min(ages)))} ago"
+            if ages
+            else "nothing checked yet",
         ),
     ]
 
@@ -223,7 +238,8 @@ def _entries(label: str, whole: Figures) -> list[tuple[str, str]]:
 
 def _loads(whole: Figures) -> list[tuple[str, str]]:
     counts = {
-        "Failed loads and refreshes": whole["load_errors"],
+        "Failed loads": whole["load_errors"],
+        "Failed refreshes": whole["refresh_failed"],
         "Values that Redis didn't take": whole["store_failed"],
         "Waited for another's load": whole["coalesced"] + whole["lease_waits"],
         "Gave up waiting": whole["wait_timeouts"],

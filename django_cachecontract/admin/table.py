@@ -13,6 +13,7 @@ from ..monitoring.health import ContractHealth, Report
 
 #: From the one that most needs a look.
 _TONES = ("critical", "warning", "advice", "switched", "good", "quiet")
+_RARELY = 0.2
 
 
 class Status(NamedTuple):
@@ -52,6 +53,8 @@ def status_of(contract: ContractHealth, report: Report) -> Status:
         return Status("quiet", "Bypassed" if contract.reads else "No reads")
     if contract.hit_rate < (contract.hit_rate_target or 0):
         return Status("advice", "Under target")
+    if contract.hit_rate < _RARELY and not contract.hit_rate_target:
+        return Status("quiet", "Rarely hits")
     return Status("good", "Healthy")
 
 
@@ -87,10 +90,12 @@ def build(report: Report, order: str, url_of: Callable[[str], str]) -> dict[str,
 def _html(row: Row, url_of: Callable[[str], str]) -> SafeString:
     contract, target = row.contract, row.contract.hit_rate_target
     return format_html(
-        '<tr><th scope="row"><a href="{}">{}</a></th><td>{}</td><td class="cc-number">{}</td>'
-        '<td class="cc-number">{} <small>{}</small>'
+        '<tr><th scope="row"><a href="{}">{}</a></th><td>{}</td>'
+        '<td class="cc-number" data-title="Reads">{}</td>'
+        '<td class="cc-number" data-title="Hit rate">{} <small>{}</small>'
         '<svg class="cc-bar" aria-hidden="true"><rect width="{}" height="100%"/></svg></td>'
-        '<td class="cc-number">{} <small>of {}</small></td><td class="cc-number">{}</td>'
+        '<td class="cc-number" data-title="Staleness">{} <small>of {}</small></td>'
+        '<td class="cc-number" data-title="Saved">{}</td>'
         '<td><span class="cc-pill cc-{}">{}</span></td></tr>',
         url_of(contract.label),
         contract.label,

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 import msgspec
 from django import db
@@ -53,6 +52,7 @@ class ContractHealth:
     #: From the latest audit.
     checked: int
     wrong: int
+    audit_age: float | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +77,7 @@ class _Records:
     before: dict[str, Sums] = field(default_factory=dict)
     week: dict[str, Sums] = field(default_factory=dict)
     shown: dict[str, Sums] = field(default_factory=dict)
-    audits: dict[str, Any] = field(default_factory=dict)
+    audits: dict[str, audit.Result] = field(default_factory=dict)
     switches: dict[str, tuple[str, int]] = field(default_factory=dict)
     idle_for: float = float("inf")
 
@@ -136,7 +136,7 @@ def _read_records(period: Period, now: float) -> _Records:
             before=history.sums(HOUR, now, before=since),
             week=week,
             shown=week if period is WEEK else history.sums(period, now),
-            audits=dict(audit.latest()),
+            audits=audit.latest(),
             switches={label: (mode, percent) for label, mode, percent in switches},
             idle_for=now - max(reading, default=float("-inf")),
         )
@@ -165,6 +165,7 @@ def _describe(contract: Contract, records: _Records) -> ContractHealth:
         seconds_saved=totals.hits * cost,
         checked=last_audit.checked if last_audit else 0,
         wrong=last_audit.wrong if last_audit else 0,
+        audit_age=max(0, periods.now() - last_audit.when.timestamp()) if last_audit else None,
     )
 
 

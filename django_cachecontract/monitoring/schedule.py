@@ -25,6 +25,7 @@ FLUSH_INTERVAL = 5.0
 CHECK_INTERVAL = 60.0
 CHECK_PATIENCE = 0.1
 EXIT_PATIENCE = 2.0
+FAILURE_BACKOFF = 10
 
 #: By the time that a test run exits, its settings point at the real database again.
 _has_run_tests = False
@@ -66,6 +67,8 @@ def _when_idle(**kwargs: object) -> None:
             # Nobody else can learn of an outage that this process is hiding.
             if any(counts["stale:error"] for counts in statistics.unflushed().values()):
                 health.check(CHECK_PATIENCE)
+            # A database that is slow to fail mustn't hold up one request after another.
+            due.flush += FAILURE_BACKOFF * (clock.now() - now)
         elif now >= due.check:
             due.check = now + CHECK_INTERVAL / 4
             if _claim_check():

@@ -86,6 +86,7 @@ class Product(models.Model):
                 tenant="shop",
                 owner="catalog",
                 max_stale=5,
+                hit_rate_target=0.8,
             ),
             CachedList(
                 name="in_category",
@@ -96,6 +97,7 @@ class Product(models.Model):
                 tenant="shop",
                 owner="catalog",
                 max_stale=10,
+                hit_rate_target=0.9,
             ),
             CachedList(
                 name="featured",

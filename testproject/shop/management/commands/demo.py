@@ -14,6 +14,7 @@ from django_cachecontract.stores.catalog import LISTING_DELAY
 from testproject.shop.demo.measurement import Measurement
 from testproject.shop.demo.seed import seed
 from testproject.shop.demo.traffic import Traffic
+from testproject.shop.demo.visitors import visitors
 
 USERNAME = "demo"
 
@@ -56,7 +57,7 @@ class Command(BaseCommand):
     def serve(self, host, port):
         application = StaticFilesHandler(basehttp.get_internal_wsgi_application())
         try:
-            with suppress(KeyboardInterrupt):
+            with suppress(KeyboardInterrupt), visitors():
                 basehttp.run(host, port, application, threading=True, on_bind=self.announce)
         except OSError as error:
             raise CommandError(
@@ -74,8 +75,9 @@ class Command(BaseCommand):
         self.stdout.write(
             f"\nShops     {site}/\n"
             f"Admin     {site}{reverse('admin:index')}\n"
+            f"Cache     {site}{reverse('admin:cachecontract_monitor_changelist')}\n"
             f"Username  {USERNAME}\n"
             f"Password  {password}\n"
-            "\nPress Ctrl-C to stop."
+            "\nSimulated visitors keep coming, so the charts fill. Press Ctrl-C to stop."
         )
         self.stdout.flush()
