@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from copy import copy
 from hashlib import blake2b
 from typing import Any
 
 from django.db.models import Model
-from django.utils.functional import Promise
+from django.utils.datastructures import MultiValueDict
+from django.utils.functional import LazyObject, Promise
 
 from ..declarations.keys import stable_identity
 from ..exceptions import InvalidKey
-from ..internals.relations import loaded_relations
+from ..internals.relations import loaded_relations, own_attributes
 
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
@@ -47,14 +49,14 @@ class _Speller:
             return value
         # The class matters: a template escapes a str, and doesn't escape an equal SafeString.
         kind, depth = value.__class__.__qualname__, depth + 1
+        if isinstance(value, LazyObject):  # Such as request.user.
+            return self.spell(copy(value), what, depth)
         if isinstance(value, Model):
             return self._instance(value, what, depth)
-        if isinstance(value, dict):
-            return kind, [self.spell(item, what, depth) for item in value.items()]
-        if isinstance(value, list | tuple):
-            return kind, [self.spell(item, what, depth) for item in value]
-        if isinstance(value, set | frozenset):
-            return kind, sorted(ascii(self.spell(item, what, depth)) for item in value)
+        if isinstance(value, dict | list | tuple | set | frozenset):
+            items = [self.spell(item, what, depth) for item in _items(value)]
+            items = sorted(items, key=ascii) if isinstance(value, set | frozenset) else items
+            return kind, items, self._attributes(getattr(value, "__dict__", {}), what, depth)
         if isinstance(value, Promise):
             return self.spell(value + "", what, depth)
         if kind == "AnonymousUser":
@@ -75,10 +77,17 @@ class _Speller:
                 columns.append(
                     (field.attname, value if plain else [field.value_to_string(instance)])
                 )
-        # Annotations, and whatever was joined or prefetched.
-        extras = {name: value for name, value in held.items() if not name.startswith("_")}
-        extras |= loaded_relations(instance)
-        spelled = [
-            (name, self.spell(extras[name], f"{what}.{name}", depth)) for name in sorted(extras)
+        # What is left may be annotations, or rows that a package keeps on the instance.
+        extras = own_attributes(held) | loaded_relations(instance)
+        return identity, columns, self._attributes(extras, what, depth)
+
+    def _attributes(self, held: Mapping[str, object], what: str, depth: int) -> object:
+        return [
+            (name, self.spell(held[name], f"{what}, in {name},", depth)) for name in sorted(held)
         ]
-        return identity, columns, spelled
+
+
+def _items(container: Any) -> Any:
+    if isinstance(container, MultiValueDict):  # Its items() has only the last value of each.
+        return container.lists()
+    return container.items() if isinstance(container, dict) else container

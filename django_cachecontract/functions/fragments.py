@@ -34,8 +34,10 @@ def surroundings(context: Context) -> tuple[object, ...]:
 def _current_app(context: Context) -> str | None:
     """As ``{% url %}`` works it out."""
     request = getattr(context, "request", None)
-    namespace = getattr(getattr(request, "resolver_match", None), "namespace", None)
-    return getattr(request, "current_app", namespace)
+    app: str | None = getattr(request, "current_app", "")
+    return (
+        app if app != "" else getattr(getattr(request, "resolver_match", None), "namespace", None)
+    )
 
 
 def render_alone(label: str, nodes: NodeList, context: Context, given: Mapping[str, Any]) -> str:

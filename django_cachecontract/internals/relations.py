@@ -7,6 +7,14 @@ from typing import Any
 from django.db.models import Model
 
 
+_DJANGOS = {"_state", "_prefetched_objects_cache", "_django_version"}
+
+
+def own_attributes(held: dict[str, Any]) -> dict[str, Any]:
+    """An instance's attributes without Django's bookkeeping."""
+    return {name: value for name, value in held.items() if name not in _DJANGOS}
+
+
 def loaded_relations(instance: Model) -> dict[str, Any]:
     prefetched = getattr(instance, "_prefetched_objects_cache", {})
     lists = {name: rows._result_cache for name, rows in prefetched.items()}

@@ -154,3 +154,13 @@ def test_editing_a_templates_terms_takes_effect(db, product):
     ReviewFactory()
     with assert_hits(1):
         engine.render_to_string("page", {"p": product})
+
+
+def test_fragments_nest(db, product, visit):
+    inner = source("{{ p.reviews.count }}", "with p=p", f'{TERMS} depends="shop.Review"')
+    template = fragment(inner.replace("t.part", "t.inner"), "with p=p")
+    assert template.render({"p": product}, visit) == "0"
+    ReviewFactory(product=product)
+    assert template.render({"p": product}, visit) == "1"
+    with assert_hits(1):
+        template.render({"p": product}, visit)

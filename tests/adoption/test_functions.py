@@ -9,12 +9,15 @@ import pytest
 from asgiref.sync import async_to_sync
 from django.db import transaction
 from django.db.models import F
+from django.http import QueryDict
 from django.utils import translation
+from django.utils.functional import SimpleLazyObject
 from django.utils.safestring import mark_safe
 
 from django_cachecontract import SHARED, InvalidKey, TenantRequired, bypass, cached, scope, tenant
 from django_cachecontract.declarations import registry
 from django_cachecontract.exceptions import InvalidContract, UndeclaredDependency
+from django_cachecontract.stores import counters
 from django_cachecontract.testing import assert_hits, assert_misses, capture_reads, failing_loader
 from testproject.shop.models import Product, Review
 from tests.adoption.examples import run_example
@@ -138,6 +141,7 @@ def test_arguments_that_differ_never_share_a_result(db, product):
     values = [
         *(1, "1", True, 1.0, Decimal(1), b"1", None, "None", "<b>", mark_safe("<b>")),
         *([1], (1,), {1}, [[1]], {1: 2}, [(1, 2)], {"a": 1, "b": 2}, {"b": 2, "a": 1}),
+        *(QueryDict("a=1&a=2"), QueryDict("a=2")),
         *(noon, noon.astimezone(ZoneInfo("Europe/London")), noon.date()),
     ]
     with assert_misses(len(values)):
@@ -165,6 +169,12 @@ def test_an_instance_is_keyed_by_what_it_holds(db, product):
     assert function(joined.annotate(twice=F("stock") * 2).get())[2] == 10
     with assert_hits(1):
         function(joined.get())
+
+    assert function(SimpleLazyObject(lambda held=outdated: held))[0] == "Kettle"
+    assert function(SimpleLazyObject(joined.get))[0] == "Teapot"
+    outdated._draft = "unsaved"
+    with assert_misses(1):
+        function(outdated)
 
     reference = weakref.ref(outdated)
     del outdated
@@ -202,3 +212,22 @@ def test_bypass_and_stale_if_error_apply(db, product):
     with failing_loader(function):
         assert function() == 0
     assert function() == 1
+
+
+cached_depth_of = cached_adepth_of = None
+
+
+def depth_of(levels):
+    return levels and 1 + cached_depth_of(levels - 1)
+
+
+async def adepth_of(levels):
+    return levels and 1 + await cached_adepth_of(levels - 1)
+
+
+def test_recursion_never_waits_for_its_own_loads(db, product, monkeypatch):
+    monkeypatch.setitem(globals(), "cached_depth_of", cached(**TERMS)(depth_of))
+    monkeypatch.setitem(globals(), "cached_adepth_of", cached(**TERMS)(adepth_of))
+    before = counters.totals()["throttled"]
+    assert cached_depth_of(10) == async_to_sync(cached_adepth_of)(10) == 10
+    assert counters.totals()["throttled"] == before

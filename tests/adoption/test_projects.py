@@ -95,7 +95,10 @@ def test_a_projects_tests_need_no_set_up(request, tmp_path, redis_server, vendor
     own_keys = set(redis.keys())
 
     assert project.test("--parallel=2", "--shuffle=1") == 33
-    assert project.pytest("-n", "2") == 35
+    assert project.test("shop.restoring") == 5
+    assert (
+        project.pytest("-n", "2", "--no-migrations" if vendor == "sqlite" else "--migrations") == 35
+    )
 
     assert develop() == ["Development", "redis"]
     left = set(redis.keys()) - own_keys
