@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields
 
 from django import db
 from django.db import DEFAULT_DB_ALIAS, connections, router
+from django.db.models import Q, QuerySet
 
 from ..conf import config
 from ..declarations.model_terms import MAX_LIST_ROWS, ModelContract
@@ -117,9 +118,22 @@ def _source(contract: Contract) -> Iterator[str]:
     if manager := contract.declaration.manager:
         yield f"through the manager {manager}"
     if condition := contract.declaration.condition:
-        yield f"where {condition}"
+        yield f"where {_in_words(condition)}"
     if contract.select_related:
         yield f"joined with {' and '.join(contract.select_related)}"
+
+
+def _in_words(condition: object) -> str:
+    if isinstance(condition, QuerySet):  # Its repr() would run it, and show its rows.
+        return f"(a query on {condition.model._meta.label})"
+    if not isinstance(condition, Q):
+        return re.sub(r"<[^<>]* at 0x\w+>", "a query", repr(condition))
+    parts = []
+    for part in condition.children:
+        text = f"{part[0]}={_in_words(part[1])}" if isinstance(part, tuple) else _in_words(part)
+        parts.append(f"({text})" if isinstance(part, Q) and len(part) > 1 else text)
+    text = f" {condition.connector.lower()} ".join(parts)
+    return f"not ({text})" if condition.negated else text
 
 
 def _key(contract: Contract) -> str:

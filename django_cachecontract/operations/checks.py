@@ -13,6 +13,7 @@ from django import db
 from django.apps import apps
 from django.conf import settings
 from django.core.checks import CheckMessage, Error, Tags, Warning, register
+from django.utils.module_loading import import_string
 
 from ..conf import config
 from ..declarations import registry
@@ -40,7 +41,7 @@ def check_refresh_ahead(**kwargs: Any) -> list[CheckMessage]:
         Warning(
             f"{label} has refresh_ahead, but its key alone isn't enough to reload it.",
             hint="It works for contracts on a model that don't vary. Remove it from this one.",
-            id="cachecontract.W035",
+            id="cachecontract.W034",
         )
         for label, contract in (registry.contracts() if _has_valid_settings() else {}).items()
         if contract.declaration.refresh_ahead and not sampling.can_reload(contract)
@@ -96,7 +97,9 @@ def _scheduled_tasks() -> set[str]:
     current_app.finalize()  # Entries may be added by a receiver of on_after_finalize.
     found = {entry.get("task") for entry in current_app.conf.beat_schedule.values()}
     if apps.is_installed("django_celery_beat"):
-        stored = apps.get_model("django_celery_beat", "PeriodicTask").objects.filter(enabled=True)
+        stored = import_string("django_celery_beat.models.PeriodicTask").objects.filter(
+            enabled=True
+        )
         with suppress(db.Error):
             found.update(stored.values_list("task", flat=True))
     return found

@@ -50,7 +50,8 @@ def _equal(one: Any, other: Any, met: set[tuple[int, int]]) -> bool:
     if isinstance(one, list | tuple | QuerySet):
         pairs = zip(one, other, strict=False)
         return len(one) == len(other) and all(_equal(a, b, met) for a, b in pairs)
-    if isinstance(one, Model) or (one is not other and type(one).__eq__ is object.__eq__):
+    kind: Any = type(one)
+    if isinstance(one, Model) or (one is not other and kind.__eq__ is object.__eq__):
         if (id(one), id(other)) in met:
             return True
         met.add((id(one), id(other)))

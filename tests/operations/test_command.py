@@ -17,11 +17,13 @@ from django.core.checks import run_checks
 from django.core.management import CommandError
 from django.test import override_settings
 
-from django_cachecontract import tasks
+from django_cachecontract import CachedRow, tasks
+from django_cachecontract.declarations import registry
 from django_cachecontract.declarations.model_terms import ModelContract
 from django_cachecontract.management.verbs import VERBS
 from django_cachecontract.monitoring import statistics
 from django_cachecontract.operations.cards import card
+from django_cachecontract.operations.checks import check_refresh_ahead
 from tests.app.models.operations import Essay
 from tests.harness import ROOT
 from tests.harness.factories import ProductFactory, ShopFactory
@@ -119,12 +121,23 @@ def test_cards_state_the_terms_and_what_was_measured(stack):
     assert cards["app.Parcel.by_id"]["outside_bound"] == 1
     assert cards["shop.Shop.directory"]["outside_bound"] == 360
     assert cards["shop.Order.by_reference"]["approval"] == "sensitive, approved by privacy team"
+    assert (
+        cards["app.Item.safe"]["source"] == "a list of app.Item, where NegatedExpression(a query)"
+    )
     assert cards["app.Essay.translated"]["scope"] == "per tenant (shop), per locale"
 
 
 def test_a_cards_text_stays_text_in_markdown(db):
     hostile = replace(card(ROW), owner="a | b\n<i>*c*")
     assert r"| Owner | a \| b \<i\>\*c\* |" in hostile.as_markdown().splitlines()
+
+
+def test_refresh_ahead_on_a_contract_that_varies_gets_a_warning():
+    terms = {"tenant": "shop", "owner": "x", "max_stale": 1, "refresh_ahead": True}
+    varying = ModelContract(Essay, CachedRow(name="x", key="pk", vary="user", **terms))
+    assert check_refresh_ahead() == []
+    with mock.patch.dict(registry.contracts(), {varying.label: varying}):
+        assert [each.id for each in check_refresh_ahead()] == ["cachecontract.W034"]
 
 
 def deployment_warnings():

@@ -175,6 +175,20 @@ def test_a_new_child_table_needs_triggers_of_its_own(stack, parcel):
     assert after_a_drain("by_code", parcel.shop_id, "old")["weight"] == 3
 
 
+@on_postgres
+def test_installing_in_one_schema_spares_the_triggers_of_another(stack):
+    outside(stack, "CREATE SCHEMA north", "CREATE TABLE north.app_depot (LIKE app_depot)")
+    stack.callback(outside, stack, "DROP SCHEMA north CASCADE")
+    stack.connect("default", OPTIONS={"options": "-c search_path=north,public"})
+    command("triggers", "install")
+    stack.connect("default")
+    command("triggers", "install")
+    before = marks()
+    outside(stack, "INSERT INTO north.app_depot VALUES (1, 'a')", "DELETE FROM north.app_depot")
+    outside(stack, "INSERT INTO app_depot (name) VALUES ('b')")
+    assert len(new_changes(before)) == 3
+
+
 def trigger_checks(**options):
     found = run_checks(**options)
     return {each.id for each in found if each.id.endswith("030")}

@@ -1,9 +1,11 @@
 from __future__ import annotations
 
 from argparse import SUPPRESS, ArgumentError
+from importlib import import_module
 from typing import Any
 
 from django import db
+from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 
@@ -41,9 +43,18 @@ class Command(BaseCommand):
         verbs.choices = _Suggesting(verbs.choices)
 
     def handle(self, *args: Any, verb: str, **options: Any) -> None:
+        self._import_views()
         try:
             VERBS[verb](self, options["verbosity"]).run(**options)
         except (LookupError, ValueError, ImproperlyConfigured, OperationFailed) as error:
             raise CommandError(error) from error
         except db.Error as error:
             raise CommandError(f"The database failed: {error}") from error
+
+    def _import_views(self) -> None:
+        """A cached function is a contract only once its module has been imported."""
+        try:
+            if urls := getattr(settings, "ROOT_URLCONF", None):
+                import_module(urls)
+        except Exception as error:
+            self.stderr.write(f"Cached functions may be left out: the URLs failed ({error!r}).")

@@ -67,6 +67,10 @@ class Dialect:
         """Whether each of our triggers is enabled, by table and name."""
         raise NotImplementedError
 
+    def is_visible(self, table: str) -> bool:
+        """Whether the table is in a schema that the connection looks in."""
+        return True
+
     def create(self, trigger: Trigger) -> None:
         for statement in trigger.statements:
             self.run(statement.replace(UNNAMED, trigger.name))

@@ -62,7 +62,8 @@ def _dialect(database: Database, transaction: Transaction) -> Dialect | None:
 
 
 def _compare(dialect: Dialect, wanted: Collection[Target]) -> Survey:
-    found, installed, needed = Survey(), dialect.installed(), set()
+    found, installed = Survey(), dialect.installed()
+    needed: set[tuple[str, str]] = set()
     for target in wanted:
         try:
             triggers = list(dialect.triggers(target))
@@ -76,7 +77,10 @@ def _compare(dialect: Dialect, wanted: Collection[Target]) -> Survey:
             found.covered.append(target.name)
     tables = {table for table, _ in needed}
     for each in sorted(installed.keys() - needed):
-        (found.outdated if each[0] in tables else found.unneeded).append(each)
+        if each[0] in tables:
+            found.outdated.append(each)
+        elif not wanted or dialect.is_visible(each[0]):  # Other schemas have their own turn.
+            found.unneeded.append(each)
     return found
 
 

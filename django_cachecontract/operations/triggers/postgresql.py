@@ -92,10 +92,16 @@ class PostgreSQL(Dialect):
     def installed(self) -> dict[tuple[str, str], bool]:
         found = self.transaction.query(
             "SELECT tgrelid::regclass::text, tgname, tgenabled IN ('A', 'O') FROM pg_trigger "
-            "WHERE tgname ~ %s",
-            [f"^{PREFIX}[0-9a-f]{{16}}$"],
+            "JOIN pg_proc ON pg_proc.oid = tgfoid "
+            "WHERE tgname ~ %s AND pronamespace::regnamespace::text || '.' = %s",
+            [f"^{PREFIX}[0-9a-f]{{16}}$", self.prefix],
         )
         return {(table, name): enabled for table, name, enabled in found}
+
+    def is_visible(self, table: str) -> bool:
+        return bool(
+            self.transaction.query("SELECT pg_table_is_visible(%s::regclass)", [table])[0][0]
+        )
 
     def create(self, trigger: Trigger) -> None:
         function, body = self._function

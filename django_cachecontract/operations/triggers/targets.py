@@ -22,7 +22,14 @@ def targets(database: Database, transaction: Transaction) -> list[Target]:
     for contract in registry.contracts().values():
         if contract.model and not router.allow_migrate_model(database.alias, contract.model):
             continue
-        for watch in database.plan(contract, transaction).watches:
+        try:
+            watches = database.plan(contract, transaction).watches
+        except Exception:  # Reading the contract raises this, where somebody will see it.
+            if contract.outside_writers:
+                raise
+            continue
+        # Processes differ in the functions that they have imported, but must agree on triggers.
+        for watch in watches if contract.model or contract.outside_writers else ():
             # Every contract's columns, or an outside write would cost the others a whole table.
             columns.setdefault(watch.table, set()).update(watch.columns)
             if contract.outside_writers:
