@@ -57,6 +57,7 @@ class Catalog:
         #: A new connection may lead to another server.
         self.reconnected = False
         self._contents = _Contents()
+        self._is_listed = False
         self._relocate = False
         self._lock = threading.Lock()
 
@@ -75,7 +76,11 @@ class Catalog:
         with self._lock:
             if not self.own.issuperset(watches):
                 self.own = self.own.union(watches)
-                self.watches = by_table(self.own | self.listed)
+                self._combine()
+
+    def _combine(self) -> None:
+        self.watches = by_table(self.own | self.listed)
+        self._is_listed = self._contents.has_log and self.own <= self.active
 
     def refresh(self, transaction: Transaction, max_age: float = MAX_AGE) -> None:
         if self.is_current(max_age) and not self.reconnected:
@@ -144,7 +149,7 @@ class Catalog:
         if contents.summary != self._contents.summary:
             self._contents = contents
             self.listed, self.active = contents.listed, contents.active
-            self.watches = by_table(self.own | self.listed)
+            self._combine()
             self.switches = {label: (mode, percent) for label, mode, percent in contents.switches}
             self.identity = contents.identity
             self.edition += 1
@@ -152,8 +157,7 @@ class Catalog:
     @property
     def needs_listing(self) -> bool:
         """Whether the database lacks its log row, or some of this release's watches."""
-        complete = self._contents.has_log and self.own <= self.active
-        return self.prefix is not None and self._contents.writable and not complete
+        return not self._is_listed and self.prefix is not None and self._contents.writable
 
     def list_own(self, transaction: Transaction) -> bool:
         """List this release's watches, outside a transaction. Returns whether any was new."""

@@ -153,7 +153,8 @@ class Database:
         if not waiting:
             return False
         # With Redis, a drainer usually does this, and nobody else rereads unnumbered rows.
-        many = outbox.BATCH_ROWS if self.follower.stamp.position else TIDY_ROWS
+        ledger = self.follower.ledger
+        many = outbox.BATCH_ROWS if ledger and not ledger.link.breaker.is_open else TIDY_ROWS
         return waiting >= many or clock.now() - self._tidied > TIDY_SECONDS
 
     def do_chores(self, transaction: Transaction) -> None:

@@ -137,8 +137,11 @@ class LedgerFollower(Follower):
             if score > self._score:  # Another thread may have brought a later answer.
                 self._hear(set(split_names(names)) if type(names) is bytes else {EVERYTHING}, now)
                 self._score, self.stamp = score, Stamp(self.stamp.tick, position)
-            if score == self._score:
-                self._cursor = report.cursor or self._cursor
+            if score == self._score and report.cursor:
+                # Where to go on from in the outbox. The newest mark is the first that a restore of
+                # the database would remove, and Redis may not be there to notice.
+                self._cursor, newest = report.cursor, report.newest_mark
+                self._seen = {int(newest)} if newest.removeprefix(b"-").isdigit() else set()
             self.proof = max(self.proof, request.time - report.watermark_age)
             self.synced = max(self.synced, request.ticket)
             return self.stamp

@@ -191,7 +191,9 @@ def _with_log_locked(transaction: Transaction, work: Callable[[Log], int]) -> in
     connection, dialect = transaction.connection, transaction.dialect
     try:
         with dialect.unobtrusive_transaction(connection, transaction.query):
-            log = Log.objects.using(connection.alias).select_for_update(skip_locked=True).first()
+            # MariaDB's SKIP LOCKED gives another error when there is no time to wait.
+            logs = Log.objects.select_for_update(skip_locked=connection.vendor != "mysql")
+            log = logs.using(connection.alias).first()
             return work(log) if log else 0
     except OperationalError as error:
         if dialect.is_busy(error.__cause__):

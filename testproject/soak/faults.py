@@ -6,6 +6,8 @@ import time
 
 from .workers import CRASH
 
+OPENING_CALMS = (0.2, 0.2, 0.2, 2.0)
+
 
 def kill_a_reader(crew, redis, chance):
     chance.choice(crew.readers).kill()
@@ -56,10 +58,14 @@ def evict_keys(crew, redis, chance):
             client.delete(*keys)
 
 
-OF_PROCESSES = [
-    kill_a_reader,
-    kill_a_writer,
-    pause_a_process,
-    *[kill_a_writer_after_its_commit] * 5,
-]
-OF_REDIS = [hang_redis, kill_redis, restore_redis, flush_redis, evict_keys]
+def schedule(chance, with_redis):
+    """Each fault, and the calm after it. Most faults make somebody drain the outbox, so only a calm
+    that is longer than the bound puts the watermark to the test. The opening makes sure of one.
+    """
+    for calm in OPENING_CALMS:
+        yield kill_a_writer_after_its_commit, calm
+    faults = [kill_a_reader, kill_a_writer, pause_a_process, *[kill_a_writer_after_its_commit] * 4]
+    if with_redis:
+        faults += [hang_redis, kill_redis, restore_redis, flush_redis, evict_keys]
+    while True:
+        yield chance.choice(faults), chance.uniform(0, 2)

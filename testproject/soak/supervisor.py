@@ -20,9 +20,6 @@ from . import records
 from .site import setup
 
 READERS, WRITERS = 3, 2
-#: Faults are up to this many seconds apart. Most of them make somebody drain the outbox, so only a
-#: calm spell that is longer than the bound puts the watermark to the test.
-LONGEST_CALM = 2.0
 
 
 class Crew:
@@ -91,24 +88,24 @@ def _run(redis, directory, reads, seed):
 
     chance, injected = random.Random(seed), Counter()
     crew = Crew(workers, directory, random.Random(seed))
-    choices = faults.OF_PROCESSES + (faults.OF_REDIS if redis else [])
+    schedule = faults.schedule(random.Random(seed), with_redis=bool(redis))
     signal.signal(workers.CRASH, workers.crash_at_next_delivery)  # Workers inherit this.
     tqdm.monitor_interval = 0  # No thread, since this process forks.
-    next_fault = time.monotonic() + LONGEST_CALM
+    done, next_fault = 0, time.monotonic() + 1.5
     try:
         with tqdm(total=reads, unit=" reads", disable=None, leave=False) as progress:
-            while (done := records.count_reads(directory)) < reads:
-                if not done and any(directory.glob("*.failure")):
-                    break  # Nothing works, so the count would never be reached.
-                progress.update(done - progress.n)
+            while done < reads or injected.total() <= len(faults.OPENING_CALMS):
                 crew.replace_the_dead()
                 if time.monotonic() > next_fault:
-                    fault = chance.choice(choices)
-                    next_calm = chance.uniform(0, LONGEST_CALM)
+                    fault, calm = next(schedule)
                     fault(crew, redis, chance)
                     injected[fault.__name__.replace("_", " ").replace("redis", "Redis")] += 1
-                    next_fault = time.monotonic() + next_calm
+                    next_fault = time.monotonic() + calm
                 time.sleep(0.05)
+                done = records.count_reads(directory)
+                progress.update(done - progress.n)
+                if any(directory.glob("*.failure")):
+                    break
     finally:
         crew.dismiss()
     return injected

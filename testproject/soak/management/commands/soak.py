@@ -20,7 +20,7 @@ class Command(BaseCommand):
             "--reads",
             type=int,
             default=1_000_000,
-            help="Stop after this many, a million by default.",
+            help="At least this many, a million by default.",
         )
         parser.add_argument("--seed", type=int, help="Repeat an earlier run's sequence of faults.")
         mode = parser.add_mutually_exclusive_group()

@@ -1,0 +1,126 @@
+"""With no Celery, readers and writers keep the outbox short, and never wait to do so."""
+
+import threading
+from unittest import mock
+
+import pytest
+from django.db import transaction
+
+from django_cachecontract.models import Outbox, Switch
+from django_cachecontract.stores import database, outbox
+from django_cachecontract.stores.catalog import Catalog
+from django_cachecontract.stores.database import open_database
+from tests.faults.tools import (
+    drain,
+    new_ticket,
+    one_of_each,
+    outwait,
+    read,
+    warm,
+    write,
+    write_without_delivery,
+)
+from tests.harness import wait_until
+
+
+@pytest.fixture
+def short_retention(stack, settings, monkeypatch):
+    settings.CACHECONTRACT = {**settings.CACHECONTRACT, "OUTBOX_RETENTION": 0.05}
+    monkeypatch.setattr(database, "TIDY_SECONDS", 0.05)
+
+
+def test_a_process_that_only_writes_prunes_the_outbox(stack, short_retention):
+    ticket = new_ticket()
+    for _ in range(30):
+        write(ticket, "early")
+    early = Outbox.objects.filter(mark__in=list(Outbox.objects.values_list("mark", flat=True)))
+
+    wait_until(lambda: [write(ticket, "late")] and not early.exists(), interval=0.05)
+
+
+@one_of_each
+def test_a_reader_that_slept_through_the_pruning_starts_afresh(stack, short_retention):
+    ticket, idle = new_ticket(), stack.process()
+    idle.call(warm, ticket, "brief")
+    write_without_delivery(ticket, "new")
+    _, current = open_database("default")
+    outbox.number(current)
+    wait_until(lambda: outbox.prune(current) >= 0 and not Outbox.objects.exists())
+    outwait("brief")
+
+    assert idle.call(read, ticket, "brief") == idle.call(warm, ticket, "brief") == "new"
+
+
+@pytest.mark.stacks("sqlite-embedded", "postgres-redis")
+def test_a_backlog_of_several_pages_is_worked_off_by_a_reader(stack, monkeypatch):
+    monkeypatch.setattr(database, "TIDY_ROWS", 5)
+    monkeypatch.setattr(outbox, "BATCH_ROWS", 5)
+    monkeypatch.setattr(outbox, "PAGE_ROWS", 10)
+    shop = new_ticket().shop_id
+    tickets = [new_ticket(shop_id=shop) for _ in range(25)]
+    for ticket in tickets:
+        warm(ticket, "brief")
+
+    for ticket in tickets:
+        write_without_delivery(ticket, "new")
+    outwait("brief")
+
+    assert {read(ticket, "brief") for ticket in tickets} == {"new"}
+    assert {warm(ticket, "brief") for ticket in tickets} == {"new"}
+
+
+def begin_writing(ticket):
+    transaction.set_autocommit(False)
+    write(ticket, "uncommitted")
+
+
+@one_of_each
+def test_upkeep_doesnt_wait_for_an_open_transaction(stack, short_retention):
+    """If it did, it would end in the database's "lock wait timeout", or not at all."""
+    if stack.vendor == "sqlite":
+        stack.connect("default", OPTIONS={"transaction_mode": "IMMEDIATE", "timeout": 3600})
+    ticket, writer, reader = new_ticket(), stack.process(), stack.process()
+    drain()
+    write_without_delivery(new_ticket(), "waits for its number")
+    writer.call(begin_writing, ticket)
+    outwait("brief")
+
+    reader.start(drain)
+    reader.result(timeout=30)
+    assert reader.call(warm, ticket) == "old"
+
+
+@pytest.mark.stacks("sqlite-embedded")
+def test_a_process_that_stops_reading_remembers_few_of_its_writes(stack, monkeypatch):
+    monkeypatch.setattr(outbox, "PAGE_ROWS", 10)
+    ticket = new_ticket()
+    warm(ticket)
+
+    for count in range(30):
+        write(ticket, str(count))
+
+    assert len(open_database("default")[0].follower._seen) <= 10
+    assert read(ticket) == "29"
+
+
+@pytest.mark.stacks("postgres-embedded")
+def test_a_slow_thread_cant_put_back_an_older_catalog(stack):
+    known, current = open_database("default")
+    read_catalog = Catalog._read
+
+    def refresh():
+        known.refresh(open_database("default")[1], 0)
+
+    def overtaken(*args):
+        contents = read_catalog(*args)
+        with mock.patch.object(Catalog, "_read", read_catalog):
+            Switch.objects.create(contract="*", mode="off", revision=1)
+            thread = threading.Thread(target=refresh)
+            thread.start()
+            thread.join()
+        return contents
+
+    with mock.patch.object(Catalog, "_read", overtaken):
+        known.refresh(current, 0)
+
+    assert known.catalog.switches == {"*": ("off", 100)}
