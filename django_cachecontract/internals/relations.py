@@ -6,7 +6,6 @@ from typing import Any
 
 from django.db.models import Model
 
-
 _DJANGOS = {"_state", "_prefetched_objects_cache", "_django_version"}
 
 
