@@ -83,6 +83,7 @@ def _coarse(access: Access) -> set[bytes]:
 
 
 def names_to_purge(changes: Sequence[Change], watches: Watches) -> set[bytes]:
+    changes = [change for change in changes if change.verb != "AUDIT"]  # It changes no data.
     names = outbox.names_of(changes, watches)
     if SWITCHES in names:  # A contract that was switched off must leave the edge too.
         return {EVERYTHING}

@@ -12,17 +12,18 @@ from django.http import HttpResponse
 from django.urls import reverse
 from django.utils.http import http_date
 
-from django_cachecontract.declarations.changes import EVERYTHING, SWITCHES, Change, purge_name
+from django_cachecontract.declarations.changes import EVERYTHING, Change, purge_name
 from django_cachecontract.http import edge_cache, purging, tags
 from django_cachecontract.http.backends import Fastly
 from django_cachecontract.models import Log, Outbox
+from django_cachecontract.operations import audit, controls, erasing
 from django_cachecontract.operations.draining import drain
 from django_cachecontract.stores import outbox
 from django_cachecontract.stores.database import open_database
 from django_cachecontract.writes.delivery import publish
 from tests.app.models.pages import Leaflet, Poster
 from tests.harness import ProcessDied, die
-from tests.http.site import cache_control
+from tests.http.site import cache_control, is_private
 from tests.http.standin import TOKEN, StandIn
 
 sqlite = pytest.mark.stacks("sqlite-embedded")
@@ -154,7 +155,7 @@ def test_coarse_tags_still_keep_tenants_apart_and_obey_a_key_purge(site, cdn, ge
     assert not cdn.purged() & page
     site.north.save()
     assert cdn.purged() & page
-    announce(purge_name("app.Leaflet.plain", site.north.shop_id, (site.north.pk,)))
+    controls.purge("app.Leaflet.plain", site.north.shop_id, site.north.pk)
     assert cdn.purged() & page
 
 
@@ -163,10 +164,16 @@ def test_operators_purges_and_switches_reach_the_edge(site, cdn, get):
     cdn.use()
     site.serve(public(site.view("plain")))
     north, south = tags_of(get()), tags_of(get(shop="south"))
-    announce(purge_name(None, site.north.shop_id))
+    audit.run("app.Leaflet.plain")
+    assert not cdn.purged()
+    controls.purge(tenant=site.north.shop_id)
     purged = cdn.purged()
     assert (bool(purged & north), bool(purged & south)) == (True, False)
-    announce(SWITCHES)
+    cdn.settle()
+    erasing.erase(tenant=site.north.shop_id)
+    assert cdn.purged() & north
+    controls.set_switch("app.Leaflet.plain", "off")
+    assert is_private(get())
     assert cdn.purged() == everything() <= north & south
 
 
