@@ -8,8 +8,8 @@ class CacheContractConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
-        from . import checks, contrib, http, monitoring, operations, receivers  # noqa: F401
+        from . import checks, http, monitoring, operations, receivers  # noqa: F401
 
         receivers.connect(self)
-        for edge in (http, monitoring, operations, contrib):
+        for edge in (http, monitoring, operations):
             edge.ready()

@@ -1,5 +1,7 @@
 """The tables that keep caches right. Every database with cached models has its own."""
 
+from typing import Any, ClassVar, Self
+
 from django.db import models
 from django.db.models.functions import Now
 
@@ -7,7 +9,22 @@ from django.db.models.functions import Now
 UNNUMBERED = 2**62
 
 
-class Outbox(models.Model):
+class _Nothing(models.Manager[Any]):
+    def get_queryset(self) -> models.QuerySet[Any]:
+        return super().get_queryset().none()
+
+
+class OfThisDatabase(models.Model):
+    """Rows that mean nothing in another database, so that ``dumpdata`` must leave them out."""
+
+    dumped = _Nothing()  # The first manager is the default one.
+    objects: ClassVar[models.Manager[Self]] = models.Manager()
+
+    class Meta:
+        abstract = True
+
+
+class Outbox(OfThisDatabase):
     """A change, written in the transaction that made it and kept for a while after delivery."""
 
     # Random, so that it never repeats after a restore. Negative when a trigger wrote the row.
@@ -24,7 +41,7 @@ class Outbox(models.Model):
         return f"change {self.mark}"
 
 
-class Log(models.Model):
+class Log(OfThisDatabase):
     """The outbox's extent, in one row. Its lock serialises numbering and pruning."""
 
     id = models.SmallIntegerField(primary_key=True, default=1)
@@ -40,7 +57,7 @@ class Log(models.Model):
         return f"batches {self.pruned_through} to {self.last_batch}"
 
 
-class ListedWatch(models.Model):
+class ListedWatch(OfThisDatabase):
     """A dependency that some release has, so that the others invalidate it too."""
 
     digest = models.CharField(max_length=16, unique=True)
