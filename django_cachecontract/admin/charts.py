@@ -75,7 +75,8 @@ class Plotter:
             if bucket
         }
         highest = max(map(sum, columns.values()), default=0)
-        top = top or _round_up(max(highest, limit[0] * 1.05 if limit else 0))
+        least = 2 if show is wording.number else 0  # Half of a count must be a whole number.
+        top = top or _round_up(max(highest, least, limit[0] * 1.05 if limit else 0))
         paths = [""] * len(measures)
         for x, values in columns.items():
             base = float(HEIGHT)

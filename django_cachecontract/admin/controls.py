@@ -36,7 +36,7 @@ class Control(forms.Form):
 class Disable(Control):
     title = "Disable"
     effect = (
-        "Its reads go to the database, in every process, within max_stale. "
+        "Reads go to the database, in every process, within max_stale. "
         "Make sure that the database can take them."
     )
 

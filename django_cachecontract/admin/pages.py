@@ -35,7 +35,7 @@ class Tile(NamedTuple):
 class Rank(NamedTuple):
     name: str
     note: str
-    count: str
+    amount: str
     width: str
 
 
@@ -136,7 +136,7 @@ def _tiles(whole: Figures, contracts: list[health.ContractHealth]) -> list[Tile]
     wrong = sum(contract.wrong for contract in contracts)
     ages = [contract.audit_age for contract in contracts if contract.audit_age is not None]
     staleness = "no stale value was served"
-    if worst and worst.worst_stale:
+    if worst and (totals.stale or worst.worst_stale):
         served = wording.count(totals.stale, "stale serve")
         staleness = f"of {wording.duration(worst.max_stale)} allowed, {served}"
     reads = f"{totals.hits:,} of {wording.count(totals.attempts, 'read')}"
@@ -186,7 +186,8 @@ def _infrastructure(report: health.Report) -> dict[str, list[tuple[str, str]]]:
                 ("Evictions", f"{redis.evicted_keys:,} ({redis.policy})"),
             ]
     if purges := report.purges:
-        since = purges.last_success and periods.now() - purges.last_success.timestamp()
+        last = purges.last_success
+        since = max(0, periods.now() - last.timestamp()) if last else None
         found["CDN purges"] = [
             ("State", f"Failing: {purges.last_error}" if purges.failing else "Working"),
             ("Waiting", f"{purges.backlog:,}"),

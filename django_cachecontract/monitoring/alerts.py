@@ -55,12 +55,12 @@ KINDS = {
     ),
     "audit-failure": Kind(
         "critical",
-        "Audit found wrong entries",
+        "Audit failed",
         "Find what writes to its tables past Django, and declare outside_writers.",
     ),
     "hidden-outage": Kind(
         "critical",
-        "Stale values are hiding failed loads",
+        "Hidden outage",
         "Check the database now: these reads start failing when max_stale runs out.",
     ),
     "not-earning": Kind(
@@ -175,13 +175,19 @@ def about_audit(contract: Contract, checked: int, wrong: int, fields: list[str])
 def about_database(database: DatabaseHealth, idle_for: float) -> Iterator[Alert]:
     """``idle_for`` is the time since anybody read from the cache."""
     if database.error:
-        yield _alert("database-unreachable", database.alias, f"It raised {database.error}.")
+        yield _alert(
+            "database-unreachable",
+            database.alias,
+            f"The database {database.alias!r} raised {database.error}.",
+        )
     age = database.backlog_age or 0
     # Without Celery, a quiet site's last changes wait for its next reader, and harm nobody.
     ignored_for = age if database.backlog >= STUCK_BACKLOG else age - idle_for
     if ignored_for > STUCK_SECONDS:
-        waiting = wording.count(database.backlog, "change")
-        message = f"The outbox holds {waiting}, the oldest from {wording.duration(age)} ago."
+        message = (
+            f"The outbox of {database.alias!r} holds {wording.count(database.backlog, 'change')}, "
+            f"the oldest from {wording.duration(age)} ago."
+        )
         yield _alert("stuck-drain", database.alias, message)
 
 

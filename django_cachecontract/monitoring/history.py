@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from django import db
-from django.db.models import Count, Max, Min, Sum
+from django.db.models import Aggregate, Count, Max, Min, Sum
 
 from .. import clock
 from ..models.statistics import Bucket, Sample
@@ -143,7 +143,8 @@ def sums(period: Period, now: float, before: float | None = None) -> dict[str, S
     buckets = storage.rows(Bucket).filter(span=period.span, start__gte=period.starts(now)[0])
     if before is not None:
         buckets = buckets.filter(start__lt=before)
-    added = [*map(Sum, Totals._fields[:-1]), Max("worst_stale"), Count("pk"), Min("start")]
+    added: list[Aggregate] = [Sum(name) for name in Totals._fields[:-1]]
+    added += [Max("worst_stale"), Count("pk"), Min("start")]
     with storage.bookkeeping():
         return {
             label: Sums(Totals._make([*map(int, counts), worst]), count, first)

@@ -5,6 +5,7 @@ from django.contrib.admin.models import LogEntry
 from django.test import Client
 from django.utils.html import strip_tags
 
+from django_cachecontract.declarations import registry
 from django_cachecontract.http import purging
 from django_cachecontract.http.backends.base import Backend, PurgeFailed
 from django_cachecontract.models import Switch
@@ -116,6 +117,16 @@ def test_one_cause_does_not_bury_the_page_in_alerts(operator):
     response = operator.get(OVERVIEW)
     assert response.text.count("<article") == 2
     assert "4 alerts to act on" in response.text and "2 more, marked in" in response.text
+
+
+def test_every_kind_of_contract_has_a_page_and_a_purge_form(operator):
+    by_kind = {type(each.declaration): label for label, each in registry.contracts().items()}
+    links = dict(re.findall(r'"row"><a href="([^"]+)">([^<]+)', operator.get(OVERVIEW).text))
+    assert len(by_kind) >= 3
+    for url, label in links.items():
+        if label in by_kind.values():
+            assert "Stampede defence" in text_of(operator.get(url))
+            assert f"Done: Purge {label}." in text_of(confirm(operator, "purge", label))
 
 
 def test_wrong_addresses(operator):

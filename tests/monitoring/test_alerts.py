@@ -146,7 +146,9 @@ def test_an_audit_failure(stack):
 def test_a_drain_is_stuck_only_if_readers_left_the_backlog_there(stack):
     draining.drain()
     make_gauge()
-    waiting = Outbox.objects.filter(numbered=None).update(created=Now() - timedelta(minutes=10))
+    # A writer may have numbered its change, which only in embedded mode is all that a drain does.
+    waiting = 2 if stack.redis else Outbox.objects.filter(numbered=None).count()
+    Outbox.objects.update(created=Now() - timedelta(minutes=10))
     [database] = health.report().databases
     assert (database.backlog, 600 <= database.backlog_age < 700) == (waiting, True)
     assert (database.watermark_age is not None) == bool(stack.redis)

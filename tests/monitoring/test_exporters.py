@@ -63,6 +63,7 @@ def test_the_manual_names_every_metric_and_no_other(stack, client):
     assert set(re.findall(r"\bcachecontract_[a-z_]+", MANUAL)) == {s.name for s in scrape(client)}
 
 
+@pytest.mark.filterwarnings("ignore:.*default mailer")
 def test_the_manuals_receiver_hears_an_alert(stack, mailoutbox):
     add_sample({"stale": 1, "stale:error": 1})
     names = example("@receiver")
