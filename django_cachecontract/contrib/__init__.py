@@ -1,2 +1,1 @@
-def ready() -> None:
-    pass
+"""Integrations. Each imports its package, so nothing here is imported until it is used."""

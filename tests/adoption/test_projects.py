@@ -125,3 +125,30 @@ def test_the_toolbar_panel(tmp_path):
     shutil.copytree(PROJECTS / "toolbar", tmp_path, dirs_exist_ok=True)
     project.add_examples("tools.md", "settings.py")
     assert project.test("toolbar_tests") == 2
+
+
+MORE_CONTRACTS = """
+from django_cachecontract import CachedList, register
+
+for n, key in enumerate([[], ["name"], ["name", "pk"]]):
+    register(Product, CachedList(name=f"list{n}", key=key, tenant="shop", owner="x", max_stale=5))
+"""
+
+
+def test_a_whole_dump_loads_into_a_new_database(tmp_path):
+    project = Project("plain", tmp_path, f"sqlite:///{tmp_path}/old.sqlite3")
+    project.run("django", "migrate", "--run-syncdb")
+    with open(tmp_path / "shop/models.py", "a") as models:
+        models.write(MORE_CONTRACTS)
+    project.run("django", "shell", "--command", DEVELOP)
+    project.run("django", "dumpdata", "--output=all.json")
+
+    project.environment["DATABASE_URL"] = f"sqlite:///{tmp_path}/new.sqlite3"
+    project.run("django", "migrate", "--run-syncdb")
+    project.run("django", "loaddata", "all.json")
+    output = project.run("django", "shell", "--verbosity=0", "--command", DEVELOP)
+    assert output.split() == ["Development", "miss"]
+
+
+def test_declared_outside_writers_are_covered_under_test_case(tmp_path):
+    assert Project("plain", tmp_path, "sqlite://:memory:").test("shop.outside") == 1

@@ -1,6 +1,6 @@
 from django.db import models
 
-from django_cachecontract import CachedRow
+from django_cachecontract import SHARED, CachedRow
 
 
 class Shop(models.Model):
@@ -14,4 +14,22 @@ class Product(models.Model):
     class Meta:
         cache_contracts = [
             CachedRow(name="by_id", key=["pk"], tenant="shop", owner="catalog", max_stale=5),
+        ]
+
+
+class Stock(models.Model):
+    """The tests write to it behind Django's back."""
+
+    sold = models.IntegerField(default=0)
+
+    class Meta:
+        cache_contracts = [
+            CachedRow(
+                name="by_id",
+                key=["pk"],
+                tenant=SHARED,
+                owner="warehouse",
+                max_stale=5,
+                outside_writers=True,
+            ),
         ]
