@@ -14,7 +14,7 @@ on_reset(_flights.clear)
 
 
 class Flight:
-    __slots__ = ("_in_the_air", "_slot", "entry", "pilot", "started")
+    __slots__ = ("_in_the_air", "_slot", "entry", "loaded", "pilot", "started", "synced")
 
     def __init__(self, slot: Hashable) -> None:
         self._slot = slot
@@ -23,6 +23,8 @@ class Flight:
         self.pilot, self.started = threading.get_ident(), clock.now()
         #: The result, if it may be shared. Whoever waited must still check that it holds.
         self.entry: Entry | None = None
+        #: When its load began, and the latest freshness check by then.
+        self.loaded, self.synced = clock.NEVER, 0
 
     def land(self, entry: Entry | None) -> None:
         self.entry = entry

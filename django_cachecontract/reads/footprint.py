@@ -2,33 +2,44 @@
 
 from __future__ import annotations
 
-from functools import partial
+from functools import lru_cache, partial
 from sys import getsizeof
 from typing import Any
+from uuid import UUID
 
 from ..stores.memory import Entry
-from .instances import IMMUTABLE
+from .instances import IMMUTABLE, Layout
+from .sources import RowSource, Source
 
-# Beyond the values themselves: an entry with its place on a shelf, each name, and each cell's
-# place in a template with the value that a field may have converted it to.
-_ENTRY, _NAME, _CELL = 800, 56, 90
-_ROUNDING = 16
+# In bytes: an entry with its place on a shelf, a name, a row's template without its dict, and the
+# largest value that a field converts another to.
+_ENTRY, _NAME, _TEMPLATE, _CONVERTED = 760, 56, 250, 112
+#: ``getsizeof()`` is right for these. It leaves out a UUID's integer.
+_FLAT = IMMUTABLE - {UUID}
 
 
-def footprint(entry: Entry, cells: int, vary: tuple[str, ...]) -> int:
-    size = _ENTRY + len(entry.names) * _NAME + cells * _CELL
-    size += _size_of((entry.key, *vary, entry.raw))
-    if type(entry.raw) is bytes and not isinstance(entry.copy, partial):
-        size += getsizeof(entry.copy())  # An immutable result is kept beside its pickle.
+def footprint(entry: Entry, source: Source, vary: tuple[str, ...]) -> int:
+    size = _ENTRY + len(entry.names) * _NAME + _size_of(entry.key + vary) + _size_of(entry.raw)
+    if isinstance(source, RowSource):
+        size += len(entry.raw) * _size_of_template(source.layout)
+    elif not isinstance(entry.copy, partial):
+        size += _size_of(entry.copy())  # An immutable result is kept beside its pickle.
     return size
 
 
+@lru_cache(maxsize=1_024)
+def _size_of_template(layout: Layout) -> int:
+    values = getsizeof({name: None for name in layout.places})  # noqa: C420 (it grows as theirs do)
+    related = sum(map(_size_of_template, layout.related))
+    return _TEMPLATE + values + len(layout.converters) * _CONVERTED + related
+
+
 def _size_of(value: Any) -> int:
-    if isinstance(value, dict):
+    if isinstance(value, tuple | list):
+        parts = value
+    elif isinstance(value, dict):
         parts = [*value, *value.values()]
-    elif isinstance(value, tuple | list):
-        parts = value  # type: ignore[assignment]
     else:
-        return getsizeof(value) + _ROUNDING
-    each = getsizeof if IMMUTABLE.issuperset(map(type, parts)) else _size_of
+        return getsizeof(value) + (0 if type(value) in _FLAT else _CONVERTED)
+    each = getsizeof if _FLAT.issuperset(map(type, parts)) else _size_of
     return getsizeof(value) + sum(map(each, parts))

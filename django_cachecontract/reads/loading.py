@@ -10,6 +10,7 @@ from django.core.exceptions import MultipleObjectsReturned, ObjectDoesNotExist
 
 from .. import clock
 from ..conf import config
+from ..declarations.changes import EVERYTHING
 from ..exceptions import InvalidKey, ListTooLong, TenantRequired, UndeclaredDependency
 from ..stores.link import RedisUnavailable
 from ..stores.memory import Entry
@@ -74,6 +75,7 @@ def _load(reading: Reading, wanted: list[Wanted], blobs: list[tuple[bytes, bytes
     try:
         binding.database.refresh_for_load(transaction)
         stamp, started = moment_of_load(reading)
+        synced, proof = reading.follower.synced, reading.follower.proof
         began = perf_counter()
         results = binding.source.load(reading.request, [each.key for each in wanted])
     except _NOT_FAILURES:
@@ -104,6 +106,10 @@ def _load(reading: Reading, wanted: list[Wanted], blobs: list[tuple[bytes, bytes
         if each.unfit:
             reading.answer(each, entry, "bypass", each.unfit)
             continue
+        if EVERYTHING in loaded.names:  # Computed from cached values, and no younger than they are.
+            entry.proof = min(started, proof)
+        if each.flight:
+            each.flight.loaded, each.flight.synced = started, synced
         if len(body) > reading.contract.max_bytes or len(entry.names) > codec.MAX_NAMES:
             each.reason = "too large"
         elif entry.expires > started:

@@ -113,11 +113,11 @@ class Reading:
     ) -> Entry:
         """An entry that lacks only its lifetime."""
         entry = Entry()
-        copy, cells = self.binding.source.prepare(raw)
+        copy = self.binding.source.prepare(raw)[0]
         entry.label, entry.key, entry.raw, entry.hits = self.contract.label, wanted.key, raw, 0
         entry.copy, entry.absent = copy or _nothing, copy is None
         entry.names, entry.tick, entry.proof = tuple(names), tick, proof
-        entry.size = footprint(entry, cells, self.access.vary)
+        entry.size = footprint(entry, self.binding.source, self.access.vary)
         return entry
 
     def ttl_of(self, entry: Entry) -> float:

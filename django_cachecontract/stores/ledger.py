@@ -75,6 +75,7 @@ class Ledger:
         self.slot_prefix = f"{link.key_prefix}cc:{{{identity}}}:".encode()
         self._keys = [self.slot_prefix + name for name in (b"ledger", b"state", b"marks")]
         self._drain_keys = [*self._keys, self.slot_prefix + b"drain"]
+        self._reconnections = link.reconnections
 
     def _run(self, keys: list[bytes], *args: Any) -> Any:
         try:
@@ -85,12 +86,20 @@ class Ledger:
                 self.link.breaker.call(self.link.client.delete, *self._keys)
             raise
 
+    def _report(self, position: bytes, reply: Sequence[Any]) -> Report:
+        report = Report(*reply)
+        if not position or self._reconnections == self.link.reconnections:
+            return report
+        # A promoted replica or a restarted server may hold our position and lack what came next.
+        self._reconnections = self.link.reconnections
+        return report._replace(names=GAP)
+
     def catch_up(self, position: bytes) -> Report:
-        return Report(*self._run(self._keys, b"catch_up", position))
+        return self._report(position, self._run(self._keys, b"catch_up", position))
 
     def deliver(self, position: bytes, names: Collection[bytes], marks: Iterable[int]) -> Report:
         arguments = (b"".join(names), os.urandom(8), config().LEDGER_SIZE, _words(marks))
-        return Report(*self._run(self._keys, b"deliver", position, *arguments))
+        return self._report(position, self._run(self._keys, b"deliver", position, *arguments))
 
     def fetch(
         self, position: bytes, keys: Sequence[bytes], owner: int, lease: float, min_ttl: float
@@ -106,7 +115,7 @@ class Ledger:
             replies = self._pipeline([(verb, key) for key in keys for verb in ("GET", "PTTL")])
             args += [reply if isinstance(reply, bytes | int) else b"" for reply in replies]
         reply = self._run(script_keys, *args)
-        return Report(*reply[:7]), list(zip(reply[7::2], reply[8::2], strict=True))
+        return self._report(position, reply[:7]), list(zip(reply[7::2], reply[8::2], strict=True))
 
     def store(
         self, entries: Sequence[tuple[bytes, bytes, int]], leased: Sequence[bytes], owner: int
@@ -133,7 +142,8 @@ class Ledger:
             return None
         # A mark that isn't a number matches no row, so the drain starts the set afresh.
         marks = {
-            int(mark) if mark.lstrip(b"-").isdigit() and len(mark) < 21 else 0 for mark in reply[1]
+            int(mark) if mark.removeprefix(b"-").isdigit() and len(mark) < 21 else 0
+            for mark in reply[1]
         }
         return DrainStart(Report(*reply[0]), marks, nonce, time)
 

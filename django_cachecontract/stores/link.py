@@ -69,9 +69,8 @@ class Breaker:
             if not self.is_open:
                 self.is_open, self._pause = True, FIRST_PAUSE
                 counters.project.events["breaker_opened"] += 1
-                logger.warning(
-                    "Redis failed (%r): the breaker opened. Following the outbox.", error
-                )
+                message = "Redis failed, so the breaker opened. Following the outbox. %s: %s"
+                logger.warning(message, type(error).__name__, error)
             self._retry_at = clock.now() + self._pause
 
 
@@ -87,11 +86,13 @@ class Link:
     #: Whether a script can reach any key.
     has_one_slot = True
 
-    def __init__(self, backend: Any, options: dict[str, Any]) -> None:
+    def __init__(self, backend: Any, alias: dict[str, Any]) -> None:
         self.key_prefix = f"{backend.key_prefix}:" if backend.key_prefix else ""
         self.breaker = Breaker()
+        #: Rises when a connection turns out to be closed. The next may lead to another server.
+        self.reconnections = 0
         self._backend = backend
-        self._options = options
+        self._alias = alias
         self._client: Any = None
         self._idle: list[Any] = []
 
@@ -129,6 +130,7 @@ class Link:
             connection.disconnect()
             self._idle.clear()
             if reused and isinstance(error, redis.ConnectionError):
+                self.reconnections += 1
                 return self._send(*command)  # The server may just have closed an idle connection.
             raise
         self._idle.append(connection)
@@ -151,12 +153,20 @@ class Link:
         }
         return {**given, **self._patience(), "decode_responses": False, "protocol": 2}
 
+    def _pools(self) -> list[Any]:
+        """django-redis's own pool for each of the alias's servers. The first is the primary's."""
+        location = self._alias["LOCATION"]
+        urls = location.split(",") if isinstance(location, str) else location
+        return [
+            self._backend.client.connection_factory.connect(url).connection_pool for url in urls
+        ]
+
     def _connect(self) -> Any:
-        pool = self._backend.client.get_client(write=True).connection_pool
+        pool, options = self._pools()[0], self._alias.get("OPTIONS", {})
         own = {**self._settings(pool), "connection_class": pool.connection_class}
         if isinstance(pool, SentinelConnectionPool):
-            asking = {**(self._options.get("SENTINEL_KWARGS") or {}), **self._patience()}
-            sentinel = Sentinel(self._options["SENTINELS"], sentinel_kwargs=asking)
+            asking = {**(options.get("SENTINEL_KWARGS") or {}), **self._patience()}
+            sentinel = Sentinel(options["SENTINELS"], sentinel_kwargs=asking)
             return sentinel.master_for(pool.service_name, **own)
         return redis.Redis(connection_pool=redis.ConnectionPool(**own))
 
@@ -170,9 +180,7 @@ class ClusterLink(Link):
         return self.client.execute_command(command[0].decode(), *command[1:])
 
     def _connect(self) -> Any:
-        location = settings.CACHES[config().CACHE]["LOCATION"]
-        count = len(location.split(",") if isinstance(location, str) else location)
-        pools = [self._backend.client.connect(index).connection_pool for index in range(count)]
+        pools = self._pools()
         own = self._settings(pools[0])
         for name in ("host", "port", "db"):
             own.pop(name, None)
@@ -192,8 +200,8 @@ def link() -> Link | None:
     backend = caches[config().CACHE]
     if not isinstance(backend, RedisCache):
         return None
-    options: Any = settings.CACHES[config().CACHE].get("OPTIONS", {})
-    return (ClusterLink if config().REDIS_CLUSTER else Link)(backend, options)
+    alias = settings.CACHES[config().CACHE]
+    return (ClusterLink if config().REDIS_CLUSTER else Link)(backend, alias)
 
 
 on_reset(link.cache_clear)

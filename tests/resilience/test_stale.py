@@ -236,3 +236,19 @@ def test_with_the_database_really_down(stack, spare, redis_too):
             with pytest.raises(OperationalError):
                 read(spare, "sturdy")
     assert read(spare, "sturdy") == "new"
+
+
+@pytest.mark.stacks("postgres-embedded")
+def test_a_value_is_no_younger_than_the_cached_values_that_it_was_computed_from(
+    stack, spare, loader
+):
+    with tenant(spare.shop):
+        with scope():
+            Spare.cached.by_id.get(spare.pk)
+            stack.process().call(rename, spare)
+            advance(100)
+            assert Spare.cached.label.get(0) == ["old"]
+        advance(201)
+        loader.error = OperationalError()
+        with pytest.raises(OperationalError):
+            Spare.cached.label.get(0)

@@ -252,3 +252,25 @@ def test_a_value_that_this_release_cant_unpickle_is_loaded(stack, spare, monkeyp
         stack.forget()
         assert Spare.cached.name.get(spare.pk) == "old"
     assert events("name")["undecodable"] == 1
+
+
+def test_a_waiter_rejects_what_was_computed_from_an_older_scopes_cached_values(
+    stack, spare, loader
+):
+    def label(bin):
+        with scope(), tenant(spare.shop_id):
+            return Spare.cached.label.get(bin)
+
+    configure(stack, MAX_CONCURRENT_LOADS=1)
+    read(spare)
+    gate = loader.hold_next()
+    in_the_way = in_thread(label, 1)
+    gate.reached()
+    pilot = in_thread(label, 0)
+    wait_until(lambda: events("label")["throttled"])
+    stack.process().call(rename, spare)
+    with waiters() as wait_for:
+        later = in_thread(label, 0)
+        wait_for(1)
+    gate.open()
+    assert results([in_the_way, pilot, later]) == [[], ["old"], ["new"]]

@@ -54,6 +54,11 @@ def purge(name):
     publish(open_database("default")[1], Change.of_names("PURGE", name))
 
 
+def drain():
+    database, transaction = open_database("default")
+    database.drain(transaction)
+
+
 def events(contract="by_id"):
     return counters.of(f"app.Spare.{contract}").as_counter()
 

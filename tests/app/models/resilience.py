@@ -1,20 +1,12 @@
 """Models for the tests of a cold, hot or missing cache."""
 
 import uuid
-from contextvars import ContextVar
 
 from django.db import models
 
 from django_cachecontract import SHARED, CachedList, CachedRow, CachedValue
 
 TERMS = {"tenant": "shop", "owner": "tests", "max_stale": 300, "ttl": 3600}
-
-visible_bin = ContextVar("visible_bin", default=0)
-
-
-class InVisibleBin(models.Manager):
-    def get_queryset(self):
-        return super().get_queryset().filter(bin=visible_bin.get())
 
 
 def bin_label(rows):
@@ -38,9 +30,6 @@ class Spare(models.Model):
     name = models.TextField(default="old")
     bin = models.BigIntegerField(default=0)
 
-    objects = models.Manager()
-    binned = InVisibleBin()
-
     class Meta:
         unique_together = [("shop", "code")]
         cache_contracts = [
@@ -49,14 +38,6 @@ class Spare(models.Model):
             CachedRow(name="eager", key="pk", stale_while_revalidate=True, **TERMS),
             CachedRow(name="sturdy", key="pk", stale_if_error=True, **TERMS),
             CachedRow(name="by_code", key="code", existence_filter=True, **TERMS),
-            CachedRow(
-                name="binned_code",
-                key="code",
-                existence_filter=True,
-                manager="binned",
-                vary=lambda *_: visible_bin.get(),
-                **TERMS,
-            ),
             CachedList(name="in_bin", key="bin", **TERMS),
             CachedValue(name="label", key="bin", loader=bin_label, stale_if_error=True, **TERMS),
             CachedValue(name="depth", key="pk", loader=depth, **TERMS),
