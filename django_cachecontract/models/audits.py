@@ -1,7 +1,9 @@
 from django.db import models
 
+from .bookkeeping import OfThisDatabase
 
-class Audit(models.Model):
+
+class Audit(OfThisDatabase):
     """A contract's latest audit. Each process that takes part adds what it found."""
 
     contract = models.CharField(max_length=255, primary_key=True)

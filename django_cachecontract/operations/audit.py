@@ -182,7 +182,7 @@ def _judge(specimen: Specimen) -> set[str] | None:
     """The fields that were wrong, now repaired. None if the entry can't be judged."""
     access, transaction = specimen.open()
     database, source = access.binding.database, access.binding.source
-    if not (specimen.is_behind(access) and specimen.is_served(access)):
+    if not (specimen.belongs_to(access) and specimen.is_served(access)):
         return None
     truth = _load(specimen, access, transaction)
     if not (fields := differences(source, specimen.raw, truth)):

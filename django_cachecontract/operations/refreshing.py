@@ -75,7 +75,7 @@ def note_hot_entries(**kwargs: object) -> None:
     own = []
     for specimen in _hot_specimens(look):
         access, transaction = specimen.open()
-        if transaction.is_open or not specimen.is_behind(access):
+        if transaction.is_open or not specimen.belongs_to(access):
             continue
         ledger = access.follower.ledger
         if ledger and access.follower.stamp.position and access.origin(specimen.key):
@@ -157,7 +157,7 @@ def _reload(specimens: Iterable[Specimen], deadline: float) -> int:
         if clock.now() > deadline:
             break
         access = batch[0].open()[0]
-        keys: list[Key] = [each.key for each in batch if each.is_behind(access)]
+        keys: list[Key] = [each.key for each in batch if each.belongs_to(access)]
         if access.mode not in (ON, SHADOW):
             continue
         try:

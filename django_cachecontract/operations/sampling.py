@@ -47,7 +47,7 @@ class Specimen:
         with detached(self.tenant):
             return reader_for(self.contract).access()
 
-    def is_behind(self, access: Access) -> bool:
+    def belongs_to(self, access: Access) -> bool:
         """False for the entry of another release, database or schema, which can't be judged."""
         if isinstance(self.found, Entry):
             return access.shelved(self.key_id) is self.found

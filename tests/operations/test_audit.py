@@ -11,7 +11,7 @@ from django_cachecontract.operations.differences import VALUE, differences
 from tests.app.models.operations import Author, Essay
 from tests.harness import ProcessDied, die, wait_until
 from tests.harness.factories import ShopFactory
-from tests.operations.helpers import between_requests, command, is_cached, read, warm
+from tests.operations.helpers import between_requests, command, read, warm
 
 with_redis = pytest.mark.stacks("sqlite-redis", "postgres-redis", "mariadb-redis")
 
@@ -119,13 +119,19 @@ def write_and_die_before_delivery():
         Essay.objects.update(text="new")
 
 
-@with_redis
-def test_a_write_that_awaits_delivery_is_not_reported(stack, essay):
+def test_a_write_that_commits_during_the_audit_is_not_reported(stack, essay):
     warm("app.Essay.by_id", essay.shop_id, essay.pk)
-    with pytest.raises(ProcessDied):
-        stack.process().call(write_and_die_before_delivery)
-    assert is_cached("app.Essay.by_id", essay.shop_id, essay.pk)
-    assert audit.run("app.Essay.by_id")["app.Essay.by_id"].wrong == 0
+    writer, load = stack.process(), audit._load
+
+    def load_after_an_undelivered_write(*arguments):
+        if writer.exitcode is None:
+            with pytest.raises(ProcessDied):
+                writer.call(write_and_die_before_delivery)
+        return load(*arguments)
+
+    with mock.patch.object(audit, "_load", load_after_an_undelivered_write):
+        assert audit.run("app.Essay.by_id")["app.Essay.by_id"].wrong == 0
+    assert Essay.objects.get().text == "new"
 
 
 def keep_writing(shop, pk):

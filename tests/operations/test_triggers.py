@@ -189,6 +189,29 @@ def test_installing_in_one_schema_spares_the_triggers_of_another(stack):
     assert len(new_changes(before)) == 3
 
 
+@pytest.mark.stacks("sqlite-embedded", "postgres-redis")
+def test_a_view_is_reported_as_not_covered(stack):
+    outside(stack, "ALTER TABLE app_depot RENAME TO depots")
+    outside(stack, "CREATE VIEW app_depot AS SELECT * FROM depots")
+    stack.callback(outside, stack, "DROP VIEW app_depot", "ALTER TABLE depots RENAME TO app_depot")
+    with pytest.raises(CommandError, match="can't cover app_depot"):
+        command("triggers")
+
+
+@on_postgres
+def test_migrate_finishes_for_a_user_who_may_not_create_triggers(stack, caplog):
+    command("triggers", "uninstall")
+    outside(stack, "CREATE ROLE deployer LOGIN IN ROLE pg_read_all_data, pg_write_all_data")
+    stack.callback(command, "triggers", "install")
+    stack.callback(outside, stack, "DROP ROLE deployer")
+    stack.callback(stack.connect, "default")
+    stack.connect("default", USER="deployer")
+    call_command("migrate", verbosity=0)
+    assert "weren't installed on 'default'" in caplog.text
+    with pytest.raises(CommandError, match="permission denied"):
+        command("triggers", "install")
+
+
 def trigger_checks(**options):
     found = run_checks(**options)
     return {each.id for each in found if each.id.endswith("030")}

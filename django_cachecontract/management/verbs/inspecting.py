@@ -54,8 +54,8 @@ def _stores(report: health.Report) -> Iterator[str]:
     elif redis.error:
         yield f"Redis: {redis.error}"
     else:
-        limit = f"{redis.max_memory / 2**20:,.1f} MiB" if redis.max_memory else "no limit"
-        used = f"{redis.used_memory / 2**20:,.1f} MiB of {limit}"
+        limit = f"of {redis.max_memory / 2**20:,.1f}" if redis.max_memory else "and no limit"
+        used = f"{redis.used_memory / 2**20:,.1f} MiB {limit}"
         yield f"Redis: {used}, {count(redis.evicted_keys, 'eviction')}"
 
 

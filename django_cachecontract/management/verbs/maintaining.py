@@ -7,6 +7,7 @@ from argparse import ArgumentParser
 from django.core.management.base import CommandError
 from tqdm import tqdm
 
+from ...exceptions import ListTooLong
 from ...monitoring.wording import count
 from ...operations import draining, triggers, warming
 from ...operations.databases import on_each
@@ -52,6 +53,8 @@ class Warm(Verb):
                         bar.reset(sum(rows.count() for rows in warming.sources(each, tenant)))
                     keys = warming.warm(each, tenant, rate=rate, limit=limit, progress=bar.update)
                 self.say(f"{each.label}: {count(keys, 'key')} warm")
+        except ListTooLong as error:
+            raise CommandError(error) from error
         except KeyboardInterrupt:
             raise CommandError("Interrupted. What was loaded is cached.", returncode=130) from None
 
