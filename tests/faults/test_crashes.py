@@ -146,7 +146,7 @@ def test_a_drainer_killed_mid_batch(stack):
     ticket, other = new_ticket(), stack.process()
     for text, step in enumerate(
         [
-            "django.db.models.QuerySet.update",  # Holding the log's lock, half way through numbering.
+            "django.db.models.QuerySet.update",  # Half way through numbering.
             "django_cachecontract.stores.ledger.Ledger.finish_drain",  # Holding the lock in Redis.
         ]
     ):

@@ -171,13 +171,12 @@ def test_reads_inside_an_iterator_loop_dont_keep_its_snapshot(stack):
     for _ in range(3):
         new_ticket()
     warm(ticket, "brief")
+    other.call(warm, ticket, "patient")
 
     rows = Ticket.objects.iterator(chunk_size=1)
     next(rows)
-    other.call(write, ticket, "new")
-    outwait("brief")
+    other.call(write_and_deliver, ticket, "new")
     assert read(ticket, "patient") == Ticket.objects.get(pk=ticket.pk).text == "old"
-    read(ticket, "brief")
     assert other.call(read, ticket, "patient") == "new"
     list(rows)
 

@@ -1,15 +1,19 @@
 """Redis loses, garbles and withholds things."""
 
 from itertools import combinations
+from unittest import mock
 
 import pytest
 from django.conf import settings
+from django.db import connection, transaction
 
 from django_cachecontract import scope
 from django_cachecontract.stores import counters
+from django_cachecontract.stores.ledger import Ledger
 from django_cachecontract.stores.memory import memory
 from tests.app.models.faults import Ticket
 from tests.faults.tools import (
+    DELIVERY,
     is_hit,
     new_ticket,
     outwait,
@@ -180,3 +184,42 @@ def test_a_hung_redis_costs_one_timeout_and_not_one_for_each_read(stack):
     stack.redis.resume()
     warm_on_redis(ticket)
     assert warm(ticket) == Ticket.objects.get(pk=ticket.pk).text == "new"
+
+
+def test_a_process_that_stalls_while_joining_doesnt_overrate_redis(stack):
+    """The outbox, read after the stall, vouches for its memory but not for entries in Redis."""
+    ticket, writer = new_ticket(), stack.process()
+    writer.call(warm_on_redis, ticket, "brief")
+    stack.forget()
+    finish = Ledger.finish_drain
+
+    def finish_and_stall(*args):
+        patch.stop()
+        finished = finish(*args)
+        writer.call(write_without_delivery, ticket, "new")
+        outwait("brief")
+        return finished
+
+    patch = mock.patch.object(Ledger, "finish_drain", finish_and_stall)
+    patch.start()
+    stack.callback(patch.stop)
+    wait_until(lambda: read(ticket, "brief") and Ledger.finish_drain is finish)
+
+    assert read(ticket, "brief") == "new"
+
+
+def test_a_drain_inside_a_transaction_doesnt_take_its_rows_for_committed(stack):
+    ticket, bystander, other = new_ticket(), new_ticket(), stack.process()
+    warm_on_redis(bystander, "brief")
+    other.call(warm_on_redis, ticket)
+
+    with mock.patch(DELIVERY), transaction.atomic():
+        write(ticket, "new")
+        # After a script like this, nobody can say which of the outbox rows still exist.
+        connection.cursor().execute("SAVEPOINT a; DELETE FROM app_memo; ROLLBACK TO a")
+        outwait("brief")
+        read(bystander, "brief")
+        assert other.call(warm, ticket) == "old"
+    outwait()
+
+    assert other.call(read, ticket) == "new"

@@ -273,6 +273,28 @@ class Promises(RuleBasedStateMachine):
         self.wait(wait)
         self.everybody_reads()
 
+    @rule(index=processes, pk=st.sampled_from(IDS), place=places, wait=seconds)
+    def write_while_cut_off_and_read_when_back(self, index, pk, place, wait):
+        if not self.workers[index].scope:
+            self.begin_or_end_a_scope(index)
+        self.read(index, QUESTIONS, None)
+        self.network_changes(index, "requests")
+        self.write(index, pk, place, None)
+        self.network_changes(index, None)
+        self.wait(wait)
+        self.read(index, QUESTIONS, None)
+
+    @rule(index=processes, pk=st.sampled_from(IDS), place=places)
+    def a_scope_begins_inside_an_old_snapshot(self, index, pk, place):
+        if not self.workers[index].atomic:
+            self.begin_or_end_a_transaction(index, "REPEATABLE READ", True, None)
+        self.step(index, lambda worker: by_orm())
+        self.write(3, pk, place, None)
+        self.begin_or_end_a_scope(index)
+        self.read(index, QUESTIONS, None)
+        self.begin_or_end_a_transaction(index, "REPEATABLE READ", True, None)
+        self.everybody_reads()
+
     @rule(index=processes, pk=st.sampled_from(IDS), place=places)
     def write_and_undo_to_a_savepoint(self, index, pk, place):
         def action(worker):

@@ -83,10 +83,11 @@ def test_upkeep_doesnt_wait_for_an_open_transaction(stack, short_retention):
     drain()
     write_without_delivery(new_ticket(), "waits for its number")
     writer.call(begin_writing, ticket)
-    outwait("brief")
 
-    reader.start(drain)
-    reader.result(timeout=30)
+    for _ in ("number", "prune"):
+        reader.start(drain)
+        reader.result(timeout=30)
+        outwait("brief")
     assert reader.call(warm, ticket) == "old"
 
 

@@ -98,7 +98,7 @@ def on_redis():
 
 
 def warm_on_redis(ticket, contract="by_id"):
-    """Drained too: on leaving Redis, a process hears again of all that came after the last drain."""
+    """Drained too: on leaving Redis, a process hears again of all since the last drain."""
 
     def is_warm():
         drain()
