@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
-from functools import partial
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cache, partial
 from inspect import isawaitable
 from typing import Any
 
 from asgiref.sync import async_to_sync, iscoroutinefunction, markcoroutinefunction, sync_to_async
+from django.conf import settings
 from django.http import HttpRequest, HttpResponseBase
 from django.utils.module_loading import import_string
 
@@ -30,7 +32,7 @@ class CacheContractMiddleware:
     def __call__(self, request: HttpRequest) -> Any:
         if self._is_async:
             return self._acall(request)
-        with _Visit(request) as visit:
+        with _Visit(request) as visit, _tenant_of(request):
             if units.needs_early_check():
                 units.check_early(visit.scope)
             response = self.get_response(request)
@@ -40,7 +42,7 @@ class CacheContractMiddleware:
         return response
 
     async def _acall(self, request: HttpRequest) -> HttpResponseBase:
-        with _Visit(request) as visit:
+        with _Visit(request) as visit, _tenant_of(request):
             if units.needs_early_check():
                 await sync_to_async(units.check_early)(visit.scope)
             response: HttpResponseBase = await self.get_response(request)
@@ -50,27 +52,47 @@ class CacheContractMiddleware:
         return response
 
 
-class _Visit:
-    """A request's scope and tenant, for the length of a ``with`` block."""
+def is_installed() -> bool:
+    return _includes_ours(tuple(settings.MIDDLEWARE or ()))
 
-    __slots__ = ("_tenant", "_tokens", "scope", "usage")
+
+@cache
+def _includes_ours(paths: tuple[str, ...]) -> bool:
+    for path in paths:
+        with suppress(ImportError):
+            found = import_string(path)
+            if isinstance(found, type) and issubclass(found, CacheContractMiddleware):
+                return True
+    return False
+
+
+def begin_visit(request: HttpRequest) -> AbstractContextManager[object]:
+    """Opens the scope ahead of all middleware, since what those above ours read shapes pages."""
+    return _Visit(request) if is_installed() else nullcontext()
+
+
+class _Visit:
+    """A request's scope, for the length of a ``with`` block. An inner one joins the outer."""
+
+    __slots__ = ("_is_first", "_token", "scope", "usage")
 
     def __init__(self, request: HttpRequest) -> None:
-        parent = current_scope.get()
-        self.usage = Usage(request, parent.observer if parent else None)
-        self.scope = Scope(parent, request, self.usage)
-        self.scope.user = None  # Not that of a scope around the request, as in a test.
-        resolver = config().TENANT_RESOLVER
-        find = partial(_resolve, resolver, request)
-        self._tenant = LazyTenant(find, request) if resolver else current_tenant.get()
+        parent, usage = current_scope.get(), Usage.of(request)
+        if parent and usage and parent.request is request:
+            self.scope, self.usage, self._is_first = parent, usage, False
+        else:
+            self.usage, self._is_first = Usage(request, parent.observer if parent else None), True
+            self.scope = Scope(parent, request, self.usage)
+            self.scope.user = None  # Not that of a scope around the request, as in a test.
 
     def __enter__(self) -> _Visit:
-        self._tokens = current_scope.set(self.scope), current_tenant.set(self._tenant)
+        self._token = current_scope.set(self.scope)
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        current_scope.reset(self._tokens[0])
-        current_tenant.reset(self._tokens[1])
+        current_scope.reset(self._token)
+        if self._is_first:
+            self.usage.has_left = True
 
     def has_chores(self) -> bool:
         """A request that had nothing to do with the cache doesn't pay for its upkeep."""
@@ -78,6 +100,17 @@ class _Visit:
         return bool(usage.scopes or usage.privacy or written or written is None) and (
             units.has_chores()
         )
+
+
+@contextmanager
+def _tenant_of(request: HttpRequest) -> Iterator[None]:
+    resolver = config().TENANT_RESOLVER
+    find = partial(_resolve, resolver, request)
+    token = current_tenant.set(LazyTenant(find, request) if resolver else current_tenant.get())
+    try:
+        yield
+    finally:
+        current_tenant.reset(token)
 
 
 def _resolve(resolver: Any, request: HttpRequest) -> object:

@@ -11,7 +11,8 @@ __all__ = ["HeadersAlreadySent", "edge_cache"]
 @cache  # Tests that change INSTALLED_APPS make apps ready again.
 def ready() -> None:
     from ..internals import pages
+    from ..middleware import begin_visit
     from . import checks, responses  # noqa: F401
 
     pages.veto_page_cache(responses.forbids_page_cache)
-    pages.after_all_middleware(responses.review)
+    pages.around_all_middleware(begin_visit, responses.review)

@@ -6,6 +6,7 @@ from django.conf import settings
 from django.http import HttpResponseBase
 
 from ..conf import config
+from .headers import append
 from .usage import Usage
 
 NAME = "cachecontract"
@@ -20,12 +21,12 @@ def describe(usage: Usage, response: HttpResponseBase) -> None:
     accesses = usage.accesses()
     verdict, detail = _verdict({each for access in accesses for each in access.outcomes or ()})
     status = f'{NAME}; {verdict}; detail="{detail}"' if detail else f"{NAME}; {verdict}"
-    usage.cache_status = _append(response, "Cache-Status", status, usage.cache_status)
+    usage.cache_status = append(response, "Cache-Status", status, usage.cache_status)
     millis = sum(access.seconds for access in accesses) * 1000
     timing = f'{NAME};dur={millis:.2f};desc="{verdict}"'
     if usage.objection:
         timing += f', {NAME}-private;desc="{usage.objection}"'
-    usage.server_timing = _append(response, "Server-Timing", timing, usage.server_timing)
+    usage.server_timing = append(response, "Server-Timing", timing, usage.server_timing)
 
 
 def _verdict(outcomes: set[tuple[str, str]]) -> tuple[str, str]:
@@ -39,13 +40,3 @@ def _verdict(outcomes: set[tuple[str, str]]) -> tuple[str, str]:
                 verdict = "fwd=stale"
             return verdict, "/".join(sorted(reasons))
     return "hit", ""
-
-
-def _append(response: HttpResponseBase, header: str, ours: str, earlier: str) -> str:
-    """Both headers are lists that others add to."""
-    present = response.get(header, "")
-    if earlier and earlier in present:
-        response[header] = present.replace(earlier, ours)
-    else:
-        response[header] = f"{present}, {ours}" if present else ours
-    return ours

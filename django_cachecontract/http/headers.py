@@ -47,6 +47,18 @@ def make_private(response: HttpResponseBase, *, no_store: bool) -> None:
         response[name] = _OVERRIDES.get(name, "no-store")
 
 
+def append(
+    response: HttpResponseBase, header: str, ours: str, earlier: str, gap: str = ", "
+) -> str:
+    """Add to a list that others add to as well, in place of what was added ``earlier``."""
+    present = response.get(header, "")
+    if earlier and earlier in present:
+        response[header] = present.replace(earlier, ours)
+    else:
+        response[header] = f"{present}{gap}{ours}" if present else ours
+    return ours
+
+
 def is_no_store(response: HttpResponseBase) -> bool:
     names = dict(directives(response))
     return "no-store" in names and "must-understand" not in names

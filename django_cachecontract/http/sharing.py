@@ -65,9 +65,7 @@ def _language_in_path(request: HttpRequest) -> bool:
 
 def _tag(usage: Usage, response: HttpResponseBase, accesses: Sequence[Access]) -> None:
     given = edge()
-    present = response.get(given.tag_header, "")
-    if not usage.tags:
-        room = (given.max_tag_bytes - len(present)) // (tags.TAG_LENGTH + 1)
-        usage.tags = given.tag_separator.join(tags.of_page(accesses, room))
-    if usage.tags not in present:
-        response[given.tag_header] = given.tag_separator.join(filter(None, [present, usage.tags]))
+    header, gap = given.tag_header, given.tag_separator
+    taken = len(response.get(header, "").replace(usage.tags, ""))
+    found = tags.of_page(accesses, (given.max_tag_bytes - taken) // (tags.TAG_LENGTH + 1))
+    usage.tags = headers.append(response, header, gap.join(found), usage.tags, gap)

@@ -9,16 +9,15 @@ from typing import Any
 
 from django.http import StreamingHttpResponse
 
-from ..context import current_scope, current_tenant
-from ..internals.pages import close_through
+from ..internals.pages import application_context, close_through
 
 
 def keep_context(response: StreamingHttpResponse) -> None:
     """Call it inside the scope. A body's own ``with tenant()`` holds across its yields."""
     chunks: Any = response.streaming_content
     if response.is_async:
-        variables: list[ContextVar[Any]] = [current_scope, current_tenant]
-        response.streaming_content = _with_values(chunks, {v: v.get() for v in variables})
+        # Not only our own variables: a router may keep the tenant's database in one.
+        response.streaming_content = _with_values(chunks, application_context())
     else:
         context = copy_context()
         close_through(response, context.run)

@@ -31,6 +31,8 @@ class Usage:
     privacy = ANYONE
     #: What the headers of a streamed body say, once they are settled.
     promised: int | None = None
+    #: Whether every middleware is done, so that a read can no longer change the headers.
+    has_left = False
     lost_scopes = False
     #: Set by ``edge_cache``: the headers that name the tenant, and what the view returned.
     tenant_headers: tuple[str, ...] | None = None
@@ -55,7 +57,7 @@ class Usage:
             privacy = NO_STORE
         else:
             privacy = PRIVATE if contract.scoped or per_schema or is_personal(contract) else ANYONE
-        if self.promised is not None and privacy > self.promised:
+        if self.has_left and self.promised is not None and privacy > self.promised:
             needed = "no-store" if contract.sensitive else "private"
             raise HeadersAlreadySent(
                 f"{contract.label} was read in a streamed body whose headers have gone without "
@@ -66,7 +68,7 @@ class Usage:
         if privacy > self.privacy:
             self.privacy = privacy
         scope = current_scope.get()
-        if scope and scope not in self.scopes and self.promised is None:
+        if scope and scope not in self.scopes and not self.has_left:
             if len(self.scopes) < MAX_SCOPES:
                 self.scopes.append(scope)
             else:

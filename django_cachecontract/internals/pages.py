@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from contextvars import ContextVar, copy_context
 from functools import partial, wraps
 from typing import Any
 
+from asgiref.sync import SyncToAsync
 from django.core.handlers.base import BaseHandler
 from django.http import HttpRequest, HttpResponseBase
 from django.middleware.cache import UpdateCacheMiddleware
@@ -23,19 +26,24 @@ def veto_page_cache(forbids: Callable[[HttpRequest], bool]) -> None:
     UpdateCacheMiddleware._should_update_cache = unless_forbidden  # type: ignore[attr-defined]
 
 
-def after_all_middleware(review: Callable[[HttpRequest, HttpResponseBase], None]) -> None:
-    """Middleware above ours may still set a cookie, rewrite a header or answer 304."""
+def around_all_middleware(
+    begin: Callable[[HttpRequest], AbstractContextManager[object]],
+    review: Callable[[HttpRequest, HttpResponseBase], None],
+) -> None:
+    """Middleware above ours may read a contract, set a cookie, rewrite a header or answer 304."""
     get_response, get_response_async = BaseHandler.get_response, BaseHandler.get_response_async
 
     @wraps(get_response)
     def reviewed(self: BaseHandler, request: HttpRequest) -> HttpResponseBase:
-        response = get_response(self, request)
+        with begin(request):
+            response = get_response(self, request)
         review(request, response)
         return response
 
     @wraps(get_response_async)
     async def areviewed(self: BaseHandler, request: HttpRequest) -> HttpResponseBase:
-        response = await get_response_async(self, request)
+        with begin(request):
+            response = await get_response_async(self, request)
         review(request, response)
         return response
 
@@ -46,6 +54,15 @@ def after_all_middleware(review: Callable[[HttpRequest, HttpResponseBase], None]
 def close_through(response: Any, run: Callable[..., object]) -> None:
     """Have ``run`` call whatever closes the body that the response has now."""
     response._resource_closers[:] = [partial(run, close) for close in response._resource_closers]
+
+
+def application_context() -> dict[ContextVar[Any], Any]:
+    """The context, less asgiref's record of which threads are waiting, which soon goes stale."""
+    return {
+        variable: value
+        for variable, value in copy_context().items()
+        if variable.name != "asgiref.local" and variable is not SyncToAsync.deadlock_context
+    }
 
 
 def known_user(request: HttpRequest) -> object:

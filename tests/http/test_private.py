@@ -1,6 +1,7 @@
 """What was read for one tenant or one user is kept from shared caches."""
 
 import io
+from contextvars import ContextVar
 
 import pytest
 from asgiref.sync import async_to_sync
@@ -18,7 +19,7 @@ from django_cachecontract.context import current_scope, current_tenant
 from django_cachecontract.http import HeadersAlreadySent, edge_cache
 from django_cachecontract.middleware import CacheContractMiddleware
 from tests.app.models.pages import Leaflet, Poster
-from tests.http.site import CONDITIONAL, cache_control, is_private, is_public
+from tests.http.site import CONDITIONAL, cache_control, is_private, is_public, resolve
 
 pytestmark = pytest.mark.stacks("sqlite-embedded")
 
@@ -135,6 +136,42 @@ def test_middleware_above_ours_cannot_make_it_public(site, get_both_ways):
     assert is_private(get_both_ways())
 
 
+def reading(get_response):
+    """Reads as the tenant, before or after the rest of the request."""
+
+    def middleware(request):
+        def read(when):
+            if name := request.GET.get(when):
+                with tenant(resolve(request)):
+                    return getattr(Leaflet.cached, name).get(request.headers["X-Shop"])[0].text
+
+        request.brand = read("before")
+        response = get_response(request)
+        read("after")
+        return response
+
+    return middleware
+
+
+def test_what_middleware_above_ours_reads_counts(site, get_both_ways):
+    site.middleware(above=[f"{__name__}.reading"])
+    site.serve(cache_page(600)(lambda request: HttpResponse(request.brand, headers=PUBLIC)))
+    for shop in ("north", "south"):
+        response = get_both_ways("/?before=by_text", shop)
+        assert response.text == shop
+        assert is_private(response)
+
+    site.serve(lambda request: StreamingHttpResponse([]), "^stream$")
+    assert get_both_ways("/stream?after=secret_by_text")["Cache-Control"] == "private, no-store"
+
+    site.serve(edge_cache(tenant_in="X-Shop")(site.view("shared")), "^public$")
+    none, early, late = (
+        set(get_both_ways(f"/public?{when}=by_text")["Surrogate-Key"].split())
+        for when in ("never", "before", "after")
+    )
+    assert none < early == late
+
+
 def test_the_middleware_works_without_a_handler(site):
     request = RequestFactory().get("/", headers={"X-Shop": "north"})
     assert is_private(CacheContractMiddleware(site.view("plain", headers=PUBLIC))(request))
@@ -197,6 +234,20 @@ def test_the_site_wide_cache_hands_it_to_nobody_else(site, get, place):
     for headers in ({}, {"Authorization": "Bearer x"}):
         pages = [get(shop=shop, headers=headers).text for shop in ("north", "south")]
         assert pages == ["north", "south"]
+
+
+chosen = ContextVar("chosen", default="nobody")
+
+
+def choosing(get_response):
+    def middleware(request):
+        token = chosen.set(request.headers["X-Shop"])
+        try:
+            return get_response(request)
+        finally:
+            chosen.reset(token)
+
+    return middleware
 
 
 class TestStreams:
@@ -280,6 +331,20 @@ class TestStreams:
         site.serve(lambda request: StreamingHttpResponse(chunks()))
         found = async_to_sync(collect)(get(client=AsyncClient()))
         assert found == [(b"south", None), (b"south", None), (b"north", None)]
+
+    def test_a_body_keeps_what_a_router_may_go_by(self, site, get):
+        async def achunks():
+            await Leaflet.cached.plain.aget(site.north.pk)  # A miss, so it needs a thread.
+            yield chosen.get()
+
+        async def collect(response):
+            return [chunk async for chunk in response]
+
+        site.middleware(above=[f"{__name__}.choosing"])
+        site.serve(lambda request: StreamingHttpResponse(chosen.get() for _ in "x"))
+        assert get().getvalue() == b"north"
+        site.serve(lambda request: StreamingHttpResponse(achunks()))
+        assert async_to_sync(collect)(get(client=AsyncClient())) == [b"north"]
 
     def test_a_file_is_left_alone_unless_its_view_read_private_data(self, site):
         def respond(view):

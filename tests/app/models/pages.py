@@ -24,6 +24,12 @@ class Leaflet(models.Model):
             CachedRow(name="personal", vary="user", **TERMS),
             CachedRow(name="secret", sensitive=True, approved_by="tests", **TERMS),
             CachedList(name="by_text", **TERMS | {"key": ["text"]}),
+            CachedList(
+                name="secret_by_text",
+                sensitive=True,
+                approved_by="tests",
+                **TERMS | {"key": ["text"]},
+            ),
             CachedValue(name="counted", loader=lambda rows: rows.count(), **TERMS),
         ]
 
