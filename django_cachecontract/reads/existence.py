@@ -7,13 +7,18 @@ that key. So it can't deny a row, and steps aside for exactly the keys that it c
 
 from __future__ import annotations
 
+import logging
 import threading
-from collections.abc import Hashable
+from array import array
+from collections.abc import Hashable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from cachebox import LRUCache
 from django import db
 from django.db.models import Q, QuerySet
+from django.db.transaction import atomic
 from rbloom import Bloom
 
 from .. import clock
@@ -21,52 +26,68 @@ from ..declarations.changes import canonical
 from ..declarations.plans import QueryPlan
 from ..internals.queries import Compiled
 from .loading import may_hold_unseen_writes, moment_of_load
-from .sources import run
 from .wanted import Reading, Wanted
+
+logger = logging.getLogger("django_cachecontract")
 
 MAX_KEYS = 1_000_000
 FALSE_POSITIVE_RATE = 0.002
-#: A filter is built, or built again, only after this many keys that it could have answered.
+#: A filter is built only after this many keys that it could have answered...
 MISSES_BEFORE_BUILDING = 20
+#: ...and built again only once the misses have cost about as much as reading its keys did.
+KEYS_PER_MISS = 200
+#: The wait, in misses, after a build that failed or found too many keys.
+MISSES_BEFORE_RETRYING = 50_000
 #: For all of one contract's filters in a process.
-MAX_BYTES = 16 * 2**20
+MAX_BYTES, MAX_TENANTS = 16 * 2**20, 10_000
 
 
-@dataclass
-class Filter:
-    keys: Bloom | None = None
-    tick: int = 0
-    expires: float = clock.NEVER
-    #: Absent keys that it couldn't vouch for. A false positive is no reason to build again.
-    unanswered: int = 0
-    #: Building again must not cost more than the misses that it saves.
-    threshold: int = MISSES_BEFORE_BUILDING
+class Filter(NamedTuple):
+    digests: Bloom
+    tick: int
+    expires: float
+
+
+@dataclass(slots=True)
+class Demand:
+    #: Absent keys that no filter vouched for. A false positive is no reason to build again.
+    unanswered: int
+    threshold: int
 
 
 def _size(_: Hashable, held: Filter) -> int:
-    return 600 + (0 if held.keys is None else held.keys.size_in_bits // 8)
+    return 600 + held.digests.size_in_bits // 8
 
 
 class Filters:
     """One contract's filters, by tenant."""
 
     def __init__(self) -> None:
-        self.by_tenant: LRUCache[Hashable, Filter] = LRUCache(MAX_BYTES, getsizeof=_size)
+        self.built: LRUCache[Hashable, Filter] = LRUCache(MAX_BYTES, getsizeof=_size)
+        #: Outlasts an evicted filter, or large tenants would take turns to scan their tables.
+        self.demands: LRUCache[Hashable, Demand] = LRUCache(MAX_TENANTS)
         self.building = threading.Lock()
+
+    def demand(self, whose: Hashable) -> Demand:
+        return self.demands.setdefault(whose, Demand(0, MISSES_BEFORE_BUILDING))
 
 
 def _whose(reading: Reading) -> Hashable:
     return reading.access.shelf_name, reading.access.vary  # Row security may depend on either.
 
 
+def _digest(stored_key: Iterable[object]) -> int:
+    return hash(tuple(map(canonical, stored_key)))
+
+
 def deny_absent(reading: Reading, wanted: list[Wanted]) -> None:
     filters, plan = reading.binding.filters, reading.binding.plan
-    found = filters.by_tenant.get(_whose(reading)) if filters else None
-    if found is None or found.keys is None or not reading.prove():
+    found = filters.built.get(_whose(reading)) if filters else None
+    if filters is None or found is None or not reading.prove():
         return
     for each in wanted:
         parameters = plan.parameters(reading.request.connection, reading.access.tenant, each.key)
-        if tuple(map(canonical, parameters[1:])) in found.keys:
+        if _digest(parameters[1:]) in found.digests:
             continue
         entry = reading.new_entry(each, (), each.names, tick=found.tick, proof=clock.NEVER)
         entry.refresh_at = entry.expires = found.expires
@@ -74,47 +95,79 @@ def deny_absent(reading: Reading, wanted: list[Wanted]) -> None:
             reading.events["filtered"] += 1
             reading.answer(each, entry, "process")
         else:
-            found.unanswered += 1
+            filters.demand(_whose(reading)).unanswered += 1
 
 
 def note_absent(reading: Reading, count: int) -> None:
     """Build a filter once enough loads have found nothing."""
-    binding, plan = reading.binding, reading.binding.plan
+    binding, plan, whose = reading.binding, reading.binding.plan, _whose(reading)
     # Where two spellings are one key, or a join decides, the keys' own names prove nothing.
     if not isinstance(plan, QueryPlan) or not plan.keys_have_one_spelling:
         return
     if any(not link.only_selected for link in plan.dependencies.linked):
         return
     filters = binding.filters = binding.filters or Filters()
-    found = filters.by_tenant.setdefault(_whose(reading), Filter())
-    if found.keys is None:
-        found.unanswered += count
-    if found.unanswered < found.threshold or reading.transaction.pending:
+    demand = filters.demand(whose)
+    if whose not in filters.built:
+        demand.unanswered += count
+    if demand.unanswered < demand.threshold or not _sees_only_commits(reading):
         return
-    if not may_hold_unseen_writes(reading) and filters.building.acquire(blocking=False):
+    if filters.building.acquire(blocking=False):
         try:
-            found.unanswered = 0
-            filters.by_tenant[_whose(reading)] = _build(reading, plan)
-        except db.Error:
-            if reading.transaction.is_open:
-                raise
+            demand.unanswered, demand.threshold = 0, MISSES_BEFORE_RETRYING
+            filters.built.pop(whose, None)
+            if built := _build(reading, plan):
+                filters.built[whose], count = built
+                demand.unanswered = 0
+                demand.threshold = max(MISSES_BEFORE_BUILDING, count // KEYS_PER_MISS)
         finally:
             filters.building.release()
 
 
-def _build(reading: Reading, plan: QueryPlan) -> Filter:
+def _sees_only_commits(reading: Reading) -> bool:
+    """Whether the keys that this connection reads are fit for other readers."""
+    transaction = reading.transaction
+    tables = {watch.table for watch in reading.binding.plan.watches}
+    if transaction.by_hand:  # Django would commit it, in place of making a savepoint.
+        return False
+    if any(pending.change.table in tables for pending in transaction.pending):
+        return False
+    return not may_hold_unseen_writes(reading) and moment_of_load(reading)[0] is not None
+
+
+def _build(reading: Reading, plan: QueryPlan) -> tuple[Filter, int] | None:
+    """The filter, and how many keys it holds."""
     contract, connection = plan.contract, reading.request.connection
     stamp, started = moment_of_load(reading)
+    try:
+        # The read already has its answer, and must not lose it to a statement timeout.
+        with atomic(connection.alias) if reading.transaction.is_open else nullcontext():
+            digests = _read_keys(reading, plan)
+    except db.Error as error:
+        if connection.needs_rollback:
+            raise
+        reading.events["filter_failures"] += 1
+        logger.warning("%s has no existence filter: %s.", contract.label, type(error).__name__)
+        return None
+    reading.events["filter_builds"] += 1
+    if stamp is None or len(digests) > MAX_KEYS:
+        return None
+    bloom = Bloom(max(len(digests), 1_000), FALSE_POSITIVE_RATE)
+    bloom.update(digests)
+    return Filter(bloom, stamp.tick, started + contract.ttl), len(digests)
+
+
+def _read_keys(reading: Reading, plan: QueryPlan) -> array[int]:
+    """As digests, since a million rows as Python objects would dwarf ``PROCESS_MEMORY``."""
+    contract, connection = plan.contract, reading.request.connection
     # Neither the manager nor the condition: what they let through can change with no write.
-    rows = QuerySet(contract.model).order_by()
+    rows: QuerySet[Any] = QuerySet(contract.model).order_by()
     if contract.scoped:
         rows = rows.filter(Q((contract.tenant_lookup, reading.access.tenant)))
     columns = rows.values_list(*[part.field.attname for part in contract.key_fields])
-    keys = run(connection, Compiled(columns[: MAX_KEYS + 1], connection).sql, ())
-    reading.events["filter_builds"] += 1
-    threshold = max(MISSES_BEFORE_BUILDING, len(keys) // 200)
-    if stamp is None or len(keys) > MAX_KEYS:
-        return Filter(threshold=threshold * 10)
-    bloom = Bloom(max(len(keys), 1_000), FALSE_POSITIVE_RATE)
-    bloom.update(tuple(map(canonical, key)) for key in keys)
-    return Filter(bloom, stamp.tick, started + contract.ttl, threshold=threshold)
+    sql, digests = Compiled(columns[: MAX_KEYS + 1], connection).sql, array("q")
+    with connection.cursor() as cursor:
+        cursor.execute(sql.text, sql.bind(()))
+        while keys := cursor.fetchmany(10_000):
+            digests.extend(map(_digest, keys))
+    return digests

@@ -6,6 +6,7 @@ reopen the race between a fill and a later write.
 
 from __future__ import annotations
 
+import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
@@ -17,58 +18,93 @@ from django.db.models import Q, QuerySet
 from ..context import detached
 from ..declarations import registry
 from ..declarations.changes import Change
+from ..declarations.keys import KeyField
 from ..declarations.model_terms import ModelContract
+from ..declarations.plans import Key
 from ..declarations.tables import table_name
 from ..stores import counters
 from ..stores.transactions import Transaction
+from .binding import ON, SHADOW
 from .reader import reader_for
+
+logger = logging.getLogger("django_cachecontract")
 
 #: A commit that changes more rows than this refills none: it would only slow the writer.
 MAX_ROWS = 50
 
+#: What a change says of a row, by attribute name.
+Row = dict[str, object]
+
 
 @lru_cache(maxsize=1)
-def _contracts_by_table(revision: int) -> dict[str, list[ModelContract]]:
-    found = defaultdict(list)
+def _columns(revision: int) -> dict[ModelContract, dict[str, dict[str, str]]]:
+    """For each contract that writes through: attribute names by table and column."""
+    found: dict[ModelContract, dict[str, dict[str, str]]] = {}
     for contract in registry.contracts().values():
         # What varies by user or locale has no one entry to refill.
         if isinstance(contract, ModelContract) and contract.write_through and not contract.vary:
-            found[table_name(contract.model._meta.db_table)].append(contract)
-    return dict(found)
+            tables = found[contract] = {}
+            for field in contract.model._meta.concrete_fields:
+                columns = tables.setdefault(table_name(field.model._meta.db_table), {})
+                # A change holds stored values, and a custom field may store something else.
+                if KeyField(field, contract.label).is_built_in:
+                    columns[str(field.column).lower()] = field.attname
+    return found
 
 
 def refill(using: str, changes: Sequence[Change], **kwargs: object) -> None:
-    for table, contracts in _contracts_by_table(registry.revision).items():
-        written = [c for c in changes if c.table == table and c.columns and c.verb != "DELETE"]
-        if 0 < sum(len(change.rows) for change in written) <= MAX_ROWS:
-            for contract in contracts:
-                # One raw statement can commit, begin again and write more.
-                by_hand = Transaction.of(connections[using]).by_hand
-                if router.db_for_write(contract.model) == using and not by_hand:
-                    _refill(contract, using, written)
+    for contract, tables in _columns(registry.revision).items():
+        rows = _written(tables, changes)
+        if not rows or router.db_for_write(contract.model) != using:
+            continue
+        if Transaction.of(connections[using]).by_hand:
+            return  # One raw statement can commit, begin again and write more.
+        try:
+            for tenant_id, keys in _keys(contract, using, rows).items():
+                _refill(contract, tenant_id, keys)
+        except Exception as error:  # Its message may hold a key.
+            counters.of(contract.label).events["refresh_failed"] += len(rows)
+            logger.warning("%s wasn't refilled: %s.", contract.label, type(error).__name__)
 
 
-def _refill(contract: ModelContract, using: str, changes: list[Change]) -> None:
-    attnames = {str(f.column).lower(): f.attname for f in contract.model._meta.concrete_fields}
-    needed = [part.field.attname for part in contract.key_fields]
+def _written(tables: dict[str, dict[str, str]], changes: Sequence[Change]) -> list[Row]:
+    """The distinct rows that were inserted or updated, or none if there are too many."""
+    found = set()
+    for change in changes:
+        if change.verb != "DELETE" and (attnames := tables.get(change.table)):
+            for values in change.rows:
+                pairs = zip(change.columns, values, strict=True)
+                found.add(frozenset((attnames[c], v) for c, v in pairs if c in attnames))
+                if len(found) > MAX_ROWS:
+                    return []
+    return [dict(row) for row in found if row]
+
+
+def _keys(contract: ModelContract, using: str, rows: list[Row]) -> dict[object, list[Key]]:
+    """By tenant. It takes a query where the changes don't say."""
+    parts = [part.field.attname for part in contract.key_fields]
     whose = [contract.tenant_lookup] if contract.scoped else []
-    rows = [
-        dict(zip(map(attnames.get, c.columns), row, strict=True)) for c in changes for row in c.rows
-    ]
     direct = [field.attname for field in contract.tenant_path if field.target_field.primary_key]
     if len(direct) == len(contract.tenant_path) == len(whose) and all(
-        row.keys() >= {*direct, *needed} for row in rows
+        row.keys() >= {*direct, *parts} for row in rows
     ):
-        found: Any = [[row[name] for name in direct + needed] for row in rows]
+        found: list[Any] = [[row[name] for name in direct + parts] for row in rows]
     else:
         matching = Q(*(Q(*row.items()) for row in rows), _connector=Q.OR)
-        found = QuerySet(contract.model).using(using).filter(matching).values_list(*whose, *needed)
-        found = found[:MAX_ROWS]
+        every: QuerySet[Any] = QuerySet(contract.model).using(using).order_by()
+        found = list(every.filter(matching).values_list(*whose, *parts)[: MAX_ROWS + 1])
+        if len(found) > MAX_ROWS:
+            return {}  # The changes don't single out their rows.
     keys = defaultdict(list)
     for values in found:
-        keys[values[0] if whose else None].append(tuple(values[len(whose) :]))
-    for tenant_id, wanted in keys.items():
-        if tenant_id is not None or not contract.scoped:
-            with detached(tenant_id):
-                reader_for(contract).refresh(wanted, within=0)
-            counters.of(contract.label).events["written_through"] += 1
+        if not (whose and values[0] is None):
+            keys[values[0] if whose else None].append(tuple(values[len(whose) :]))
+    return keys
+
+
+def _refill(contract: ModelContract, tenant_id: object, keys: list[Key]) -> None:
+    reader = reader_for(contract)
+    with detached(tenant_id):
+        if reader.access()[0].mode in (ON, SHADOW):
+            reader.refresh(keys, within=0)
+            counters.of(contract.label).events["written_through"] += len(keys)

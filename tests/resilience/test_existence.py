@@ -1,15 +1,15 @@
 """The existence filter spares the database keys that aren't there, and never denies a row."""
 
 import random
-from contextlib import suppress
+from contextlib import contextmanager, nullcontext, suppress
 
 import pytest
 from asgiref.sync import async_to_sync
-from django.db import connection, transaction
+from django.db import OperationalError, connection, transaction
 
 from django_cachecontract import scope, tenant
 from django_cachecontract.reads import existence
-from tests.app.models.resilience import Spare
+from tests.app.models.resilience import Spare, Tariff
 from tests.harness.factories import ShopFactory
 from tests.resilience.tools import advance, events, in_thread, results
 
@@ -151,3 +151,62 @@ def test_it_agrees_with_the_database_in_any_order_of_events(spare, monkeypatch):
             choose.choice(WRITES[:3])(spare.shop_id, code)
             present.add(code)
     assert events("by_code")["filtered"] > 20
+
+
+@pytest.mark.stacks("postgres-redis", "postgres-embedded")
+def test_it_is_built_in_requests_that_have_written_to_other_tables(spare):
+    for n in range(30):
+        with transaction.atomic():
+            ShopFactory()
+            assert not exists(spare.shop_id, f"absent{n}")
+    assert events("by_code")["filter_builds"] == 1
+
+
+@contextmanager
+def in_place_of_builds(statement):
+    builds = []
+
+    def replace(execute, sql, params, *args):
+        if sql.endswith(f"LIMIT {existence.MAX_KEYS + 1}"):
+            builds.append(sql)
+            sql, params = statement, ()
+        return execute(sql, params, *args)
+
+    with connection.execute_wrapper(replace):
+        yield builds
+
+
+@pytest.mark.stacks("postgres-redis", "postgres-embedded")
+@pytest.mark.parametrize("block", [nullcontext, transaction.atomic])
+def test_a_build_that_fails_fails_no_read_and_is_not_soon_repeated(spare, block, caplog):
+    with in_place_of_builds("SELECT 1 / 0") as builds, block():
+        probe(spare.shop_id, "absent", 100)
+        assert exists(spare.shop_id, "first")
+    assert len(builds) == events("by_code")["filter_failures"] == 1
+    assert "app.Spare.by_code" in caplog.text
+
+
+@pytest.mark.stacks("postgres-redis")
+def test_a_build_that_loses_the_transaction_says_so(spare):
+    hang_up = in_place_of_builds("SELECT pg_terminate_backend(pg_backend_pid())")
+    with pytest.raises(OperationalError), hang_up, transaction.atomic():
+        probe(spare.shop_id, "absent", existence.MISSES_BEFORE_BUILDING)
+
+
+def test_tenants_that_push_out_each_others_filters_dont_keep_building(spare, monkeypatch):
+    monkeypatch.setattr(existence, "MAX_BYTES", 3000)  # Room for one.
+    monkeypatch.setattr(existence, "KEYS_PER_MISS", 1)
+    shops = [spare.shop, ShopFactory()]
+    Spare.objects.bulk_create(Spare(shop=shop, code=n) for shop in shops for n in range(100))
+    for turn in range(3):
+        for shop in shops:
+            probe(shop.pk, f"turn{turn}-", 25)
+    assert events("by_code")["filter_builds"] == 2
+
+
+def test_a_field_that_stores_something_other_than_its_value(spare):
+    Tariff.objects.create(shop=spare.shop, code="abc", weight=1)
+    with tenant(spare.shop):
+        for n in range(30):
+            assert not Tariff.cached.by_code.get_many([f"absent{n}"])
+        assert list(Tariff.cached.by_code.get_many(["cba", "abc"])) == ["abc"]

@@ -8,7 +8,9 @@ from django.db import OperationalError, connection, transaction
 
 from django_cachecontract import scope, tenant
 from django_cachecontract.reads import write_through
-from tests.app.models.resilience import Quote, QuoteNote
+from django_cachecontract.stores import counters
+from tests.app.models.resilience import Band, FirmTariff, Quote, QuoteNote, Tariff
+from tests.operations.helpers import command
 from tests.resilience.tools import in_thread, results, settle
 
 
@@ -101,3 +103,58 @@ def test_a_rollback_refills_nothing_and_a_failed_refill_fails_no_write(quote, lo
 def test_a_large_write_refills_nothing(quote, loader):
     Quote.objects.bulk_create(Quote(shop=quote.shop, symbol=n) for n in range(51))
     assert loader.count == 0
+
+
+@pytest.mark.stacks("postgres-redis")
+def test_a_row_that_a_transaction_writes_often_counts_once(quote, loader):
+    with transaction.atomic():
+        for price in range(61):
+            reprice(quote, price)
+    assert loader.count == 2
+    assert (prices(quote), loader.count) == ({60}, 2)
+
+
+@pytest.mark.stacks("postgres-redis")
+def test_a_write_to_a_parents_table_refills_the_child(spare, loader):
+    firm = FirmTariff.objects.create(shop=spare.shop, code="abc", weight=1)
+    Tariff.objects.update(price=2)
+    loader.queries.clear()
+    with tenant(spare.shop):
+        assert (FirmTariff.cached.firm.get(firm.pk).price, loader.count) == (2, 0)
+
+
+@pytest.mark.stacks("postgres-redis", "sqlite-embedded", "mariadb-redis")
+def test_keys_that_a_change_cant_spell(spare, loader):
+    Tariff.objects.create(shop=spare.shop, code="abc", weight="1.5")
+    Tariff.objects.update(price=2)
+    loader.queries.clear()
+    with tenant(spare.shop):
+        found = Tariff.cached.by_code.get("abc"), Tariff.cached.by_weight.get("1.50")
+    assert ([tariff.price for tariff in found], loader.count) == ([2, 2], 0)
+
+
+@pytest.mark.stacks("postgres-redis")
+def test_rows_that_werent_written_arent_loaded(spare):
+    bands = Band.objects.bulk_create(Band(shop=spare.shop, weight=n) for n in range(600))
+    Band.objects.filter(pk=bands[-1].pk).update(price=2)
+    assert counters.of("app.Band.by_weight").events["loaded_keys"] <= 1
+
+
+@pytest.mark.stacks("postgres-redis")
+def test_a_disabled_contract_costs_the_writer_nothing(quote, loader):
+    command("disable", "app.Quote.by_id")
+    loader.queries.clear()
+    reprice(quote, 2)
+    assert loader.count == 1
+
+
+@pytest.mark.stacks("postgres-redis")
+def test_a_failure_is_counted_and_logged_without_its_values_and_spares_other_contracts(
+    quote, loader, caplog
+):
+    loader.hold_next().fail(OperationalError("a secret key"))
+    reprice(quote, 2)
+    failed, spared = (counters.of(f"app.Quote.{name}").events for name in ("by_day", "by_id"))
+    assert (failed["refresh_failed"], spared["written_through"]) == (1, 2)
+    assert "app.Quote.by_day" in caplog.text
+    assert "secret" not in caplog.text

@@ -25,7 +25,7 @@ from tests.app.models.resilience import Spare
 from tests.harness import wait_until
 from tests.harness.waiting import PATIENCE
 
-IS_LOAD = re.compile(r"""SELECT .*\bFROM ["`]app_(spare|quote|quotenote)["`]""")
+IS_LOAD = re.compile(r"""SELECT .*\bFROM ["`]app_(spare|quote|quotenote|\w*tariff|band)["`]""")
 
 
 def configure(stack, **options):

@@ -74,6 +74,50 @@ class QuoteNote(models.Model):
         ]
 
 
+class ReversedField(models.CharField):
+    """Stores something other than its value, as an encrypted field does."""
+
+    def get_prep_value(self, value):
+        return super().get_prep_value(value)[::-1]
+
+    def from_db_value(self, value, expression, connection):
+        return value[::-1]
+
+
+class Tariff(models.Model):
+    shop = models.ForeignKey("shop.Shop", models.CASCADE)
+    code = ReversedField(max_length=20, unique=True)
+    weight = models.DecimalField(max_digits=6, decimal_places=1, unique=True)
+    price = models.IntegerField(default=1)
+
+    class Meta:
+        cache_contracts = [
+            CachedRow(name="by_id", key="pk", **TERMS),
+            CachedRow(
+                name="by_code", key="code", write_through=True, existence_filter=True, **TERMS
+            ),
+            CachedRow(name="by_weight", key="weight", write_through=True, **TERMS),
+        ]
+
+
+class FirmTariff(Tariff):
+    """Has most of its columns in its parent's table."""
+
+    class Meta:
+        cache_contracts = [CachedRow(name="firm", key="pk", write_through=True, **TERMS)]
+
+
+class Band(models.Model):
+    """A decimal has many spellings, so a write names only its tenant."""
+
+    shop = models.ForeignKey("shop.Shop", models.CASCADE)
+    weight = models.DecimalField(max_digits=6, decimal_places=1, unique=True)
+    price = models.IntegerField(default=1)
+
+    class Meta:
+        cache_contracts = [CachedRow(name="by_weight", key="weight", write_through=True, **TERMS)]
+
+
 class Datasheet(models.Model):
     """Wide, with fields that convert their values."""
 
