@@ -8,6 +8,11 @@ from django import forms
 
 from ..declarations.terms import Contract
 from ..operations import controls
+from ..operations.arguments import find_erased
+
+
+def _text(label: str, help_text: str) -> forms.CharField:
+    return forms.CharField(label=label, help_text=help_text, required=False, max_length=1000)
 
 
 class Control(forms.Form):
@@ -21,6 +26,16 @@ class Control(forms.Form):
         super().__init__(data, label_suffix="")
         self.contract = contract if self.for_contracts else None
         self.target = self.contract.label if self.contract else "every contract"
+
+    def clean(self) -> None:
+        try:
+            if not self.errors:
+                self.check()
+        except (LookupError, ValueError) as error:
+            raise forms.ValidationError(str(error)) from error
+
+    def check(self) -> None:
+        """Raise what ``apply()`` would for this input, so that nobody confirms a mistake."""
 
     def apply(self) -> None:
         raise NotImplementedError
@@ -93,13 +108,16 @@ class Purge(Control):
     def _key(self) -> list[str]:
         return [value for name in self._key_parts if (value := self.cleaned_data.get(name))]
 
-    def clean(self) -> None:
+    def _arguments(self) -> tuple[Contract | None, str | None, list[str] | None]:
+        return self.contract, self.cleaned_data.get("tenant") or None, self._key() or None
+
+    def check(self) -> None:
         if 0 < len(self._key()) < len(self._key_parts):
-            raise forms.ValidationError("Give every part of the key, or none.")
+            raise ValueError("Give every part of the key, or none.")
+        controls.names_to_purge(*self._arguments())
 
     def apply(self) -> None:
-        tenant = self.cleaned_data.get("tenant") or None
-        controls.purge(self.contract, tenant, tuple(self._key()) or None)
+        controls.purge(*self._arguments())
 
     def record(self) -> str:
         return self._describe("one key of " if self.is_bound and self._key() else "")
@@ -120,20 +138,18 @@ class Erase(Control):
         "The rows in the database stay: delete those first, or the next read caches them again."
     )
     for_contracts = False
+    tenant = _text("Tenant id", "To erase a whole tenant.")
+    model = _text("Model", "To erase one row, as in shop.Order.")
+    pk = _text("Primary key", "Of that row.")
 
-    def __init__(self, data: Any, contract: Contract | None) -> None:
-        super().__init__(data, contract)
-        self.fields["tenant"] = _text("Tenant id", "To erase a whole tenant.")
-        self.fields["model"] = _text("Model", "To erase one row, as in shop.Order.")
-        self.fields["pk"] = _text("Primary key", "Of that row.")
+    def _arguments(self) -> dict[str, Any]:
+        return {name: value or None for name, value in self.cleaned_data.items()}
 
-    def clean(self) -> None:
-        given = {name for name, value in self.cleaned_data.items() if value}
-        if given not in ({"tenant"}, {"model", "pk"}):
-            raise forms.ValidationError("Give a tenant, or else a model and a primary key.")
+    def check(self) -> None:
+        find_erased(**self._arguments())
 
     def apply(self) -> None:
-        controls.erase(**{name: value for name, value in self.cleaned_data.items() if value})
+        controls.erase(**self._arguments())
 
     def record(self) -> str:
         given = self.cleaned_data
@@ -146,10 +162,6 @@ class Erase(Control):
     def question(self) -> str:
         given = self.cleaned_data
         return f"Erase {given['model']} {given['pk']}?" if given["pk"] else super().question()
-
-
-def _text(label: str, help_text: str) -> forms.CharField:
-    return forms.CharField(label=label, help_text=help_text, required=False, max_length=1000)
 
 
 CONTROLS: dict[str, type[Control]] = {

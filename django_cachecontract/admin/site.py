@@ -79,9 +79,6 @@ class DashboardAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
     def _apply(self, request: HttpRequest, form: Control) -> bool:
         try:
             form.apply()
-        except (LookupError, ValueError) as error:
-            form.add_error(None, str(error))
-            return False
         except OperationFailed as error:  # Part of it may have happened.
             self._log(request, form, f"{form.record()} (not finished)")
             form.add_error(None, str(error))

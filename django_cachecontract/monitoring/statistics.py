@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 from collections import Counter, defaultdict
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -15,14 +16,13 @@ from .. import clock
 from ..conf import on_reset
 from ..declarations import registry
 from ..declarations.changes import canonical
-from ..declarations.terms import Contract
 from ..models.statistics import Bucket, Monitor, Sample
 from ..stores import counters
 from ..stores.database import databases, open_database
 from ..stores.link import RedisUnavailable
 from . import figures, history, periods, storage
 from .figures import PROJECT, Figures, add_counts
-from .survey import Survey, key_digest
+from .survey import Survey
 
 logger = logging.getLogger("django_cachecontract")
 
@@ -157,27 +157,26 @@ def summary(label: str) -> Summary:
     )
 
 
-def erase(
-    tenant_id: object = None,
-    contract: Contract | str | None = None,
-    key_id: tuple[object, ...] | None = None,
-) -> None:
-    """Remove the tenant ids and key digests that match all that is given. Plain counts stay."""
-    label = contract.label if isinstance(contract, Contract) else contract
-    if key_id is not None and label is None:
-        raise ValueError("A key means nothing without its contract.")
+def erase_tenant(tenant_id: object) -> None:
+    """Remove its id, and the digests of its keys and of SHARED ones. Plain counts stay."""
     tenant = canonical(tenant_id)
-    erased_digest = key_digest(label, key_id) if label and key_id is not None else None
 
-    def is_erased(key: str) -> bool:
-        digest, _, owner = key.partition(" ")
-        return tenant in (None, owner) and erased_digest in (None, digest)
+    def scrub(held: Figures) -> None:
+        held.tenants.pop(tenant or "", None)
+        held.keys = {k: n for k, n in held.keys.items() if k.partition(" ")[2] not in (tenant, "")}
 
-    def scrub(held: Figures) -> bool:
+    _rewrite(scrub)
+
+
+def erase_keys(labels: Collection[str]) -> None:
+    """Remove all digests of these contracts' keys, since a deleted row's can't be worked out."""
+    _rewrite(lambda held: held.keys.clear(), labels)
+
+
+def _rewrite(scrub: Callable[[Figures], None], labels: Collection[str] | None = None) -> None:
+    def is_changed(held: Figures) -> bool:
         before = len(held.keys) + len(held.tenants)
-        held.keys = {key: count for key, count in held.keys.items() if not is_erased(key)}
-        if key_id is None:
-            held.tenants = {t: n for t, n in held.tenants.items() if tenant not in (None, t)}
+        scrub(held)
         return len(held.keys) + len(held.tenants) < before
 
     with storage.locked(ERASE_PATIENCE) as monitor:
@@ -186,12 +185,13 @@ def erase(
         samples, buckets = storage.rows(Sample), storage.rows(Bucket)
         for pk, text in samples.values_list("pk", "figures"):
             sample = figures.decode_sample(text)
-            if sum(scrub(held) for name, held in sample.items() if label in (None, name)):
+            if sum(is_changed(sample[name]) for name in sample if labels is None or name in labels):
                 samples.filter(pk=pk).update(figures=figures.encode(sample))
-        candidates = buckets.filter(contract=label) if label else buckets
+        if labels is not None:
+            buckets = buckets.filter(contract__in=labels)
         scrubbed = [
             (figures.encode(held), pk)
-            for pk, text in candidates.values_list("pk", "figures")
-            if scrub(held := figures.decode(text))
+            for pk, text in buckets.values_list("pk", "figures")
+            if is_changed(held := figures.decode(text))
         ]
         history.replace_figures(scrubbed)

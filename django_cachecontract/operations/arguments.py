@@ -7,7 +7,9 @@ from django.db.models import Model
 
 from ..conf import suggest
 from ..declarations import registry
+from ..declarations.keys import KeyField
 from ..declarations.terms import Contract
+from ..exceptions import InvalidKey
 
 ContractReference = Contract | str
 
@@ -35,4 +37,31 @@ def find_tenant(tenant: object, contract: Contract | None = None) -> object:
     """The tenant's id. It needn't exist any more."""
     if tenant is not None and contract and not contract.scoped:
         raise ValueError(f"{contract.label} is SHARED, so its entries belong to no tenant.")
-    return registry.tenant_id(tenant)
+    try:
+        return registry.tenant_id(tenant)
+    except InvalidKey as error:
+        model = registry.tenant_model()
+        raise ValueError(
+            f"Name the tenant by the primary key of its {model and model._meta.label}. "
+            f"{tenant!r} can't be one."
+        ) from error
+
+
+def find_erased(
+    tenant: object, model: type[Model] | str | None, pk: object
+) -> tuple[object, type[Model] | None]:
+    """The tenant's id, or else the row's model."""
+    if (tenant is None) == (model is None) or (model is None) != (pk is None):
+        raise ValueError("Name either a tenant, or a model and a primary key.")
+    if model is None:
+        return find_tenant(tenant), None
+    found, given = find_model(model), pk if isinstance(pk, tuple | list) else [pk]
+    label, fields = found._meta.label, found._meta.pk_fields
+    if len(given) != len(fields):
+        raise ValueError(f"The primary key of {label} has {len(fields)} value(s).")
+    for field, value in zip(fields, given, strict=True):
+        try:
+            KeyField(field, label).normalise(value)
+        except InvalidKey as error:
+            raise ValueError(f"{value!r} can't be the {field.name} of {label}.") from error
+    return None, found

@@ -12,6 +12,7 @@ from django.db.transaction import atomic
 
 from .. import clock
 from ..conf import suggest
+from ..declarations import registry
 from ..declarations.changes import EVERYTHING, SWITCHES, Change, purge_name
 from ..models import ListedWatch, Switch
 from ..stores.catalog import LISTING_DELAY
@@ -22,7 +23,7 @@ from .arguments import ContractReference, find_contract, find_tenant
 from .databases import OperationFailed, on_each
 from .erasing import erase
 
-__all__ = ["OperationFailed", "erase", "purge", "reset", "set_switch", "switches"]
+__all__ = ["OperationFailed", "erase", "names_to_purge", "purge", "reset", "set_switch", "switches"]
 
 
 def set_switch(label: ContractReference | None, mode: str, percent: int | str = 100) -> None:
@@ -71,6 +72,11 @@ def purge(
     contract: ContractReference | None = None, tenant: object = None, key: object = None
 ) -> None:
     """Invalidate a key, a contract, a tenant or everything. A key of several values is a tuple."""
+    change = Change.of_names("PURGE", *names_to_purge(contract, tenant, key))
+    on_each(lambda database, transaction: publish(transaction, change))
+
+
+def names_to_purge(contract: ContractReference | None, tenant: object, key: object) -> list[bytes]:
     found = None if contract is None else find_contract(contract)
     tenant_id, key_id = find_tenant(tenant, found), None
     if key is not None:
@@ -79,10 +85,14 @@ def purge(
         if found.scoped and tenant_id is None:
             raise ValueError(f"To purge a key of {found.label}, name its tenant.")
         key_id = found.identify(tuple(key) if isinstance(key, tuple | list) else (key,))[1]
-    name = EVERYTHING
-    if found or tenant_id is not None:
-        name = purge_name(found.label if found else None, tenant_id, key_id)
-    on_each(lambda database, transaction: publish(transaction, Change.of_names("PURGE", name)))
+    if found:
+        return [purge_name(found.label, tenant_id, key_id)]
+    if tenant_id is None:
+        return [EVERYTHING]
+    if registry.tenant_model():
+        return [purge_name(tenant=tenant_id)]
+    # The tenant may be a schema, whose entries are among the SHARED ones.
+    return [purge_name(tenant=tenant_id), purge_name(tenant=None)]
 
 
 def reset(*, unlist: bool = False) -> int:

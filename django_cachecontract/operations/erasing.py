@@ -6,17 +6,12 @@ or have moved. So erasing takes everything that *could* hold it.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
-from typing import Any
-
-from django.db import router
-from django.db.models import Model, QuerySet
+from django.db.models import Model
 
 from ..declarations import registry
 from ..declarations.changes import ERASE, NAME_BYTES, Change, purge_name
-from ..declarations.keys import KeyField
 from ..declarations.model_terms import ModelContract
-from ..declarations.tables import table_name, tables
+from ..declarations.tables import table_name
 from ..models import Outbox
 from ..monitoring import statistics
 from ..reads import codec
@@ -25,7 +20,7 @@ from ..stores.link import Link, RedisUnavailable, link
 from ..stores.transactions import Transaction
 from ..writes.delivery import publish
 from . import keyspace
-from .arguments import find_model, find_tenant
+from .arguments import find_erased
 from .databases import OperationFailed, on_each
 
 #: An entry's names lie within this many bytes of its start.
@@ -35,37 +30,34 @@ _PAGE = 500
 
 def erase(tenant: object = None, model: type[Model] | str | None = None, pk: object = None) -> int:
     """Erase a tenant, or a model's row. Returns how many entries left Redis."""
-    if (tenant is None) == (model is None) or (model is None) != (pk is None):
-        raise ValueError("Name either a tenant, or a model and a primary key.")
-    tenant_id = find_tenant(tenant)
-    row_model = None if model is None else find_model(model)
-    counted = list(_keys_of_row(row_model, pk)) if row_model else []
+    tenant_id, row_model = find_erased(tenant, model, pk)
+    tables = _tables_of(row_model) if row_model else set()
     names: set[bytes] = set()
 
     def forget(database: Database, transaction: Transaction) -> None:
-        held = _tables_of(row_model) if row_model else None
-        if held is None:
-            own = {purge_name(None, tenant_id), *_shared_with_tenants(database, transaction)}
-        else:
+        if row_model:
             watches = database.catalog.watches
-            own = {watch.name() for table in held for watch in watches.get(table, ())}
+            own = {watch.name() for table in tables for watch in watches.get(table, ())}
+        else:
+            # A SHARED entry may hold a tenant's data too, and a schema's entries are all SHARED.
+            own = {purge_name(tenant=tenant_id), purge_name(tenant=None)}
         names.update(own)
         publish(transaction, Change.of_names("ERASE", ERASE, *own))
         if not transaction.is_open:
             database.drain(transaction)  # Delivered rows can be widened at no cost to others.
-        _widen_outbox(transaction, held)
+        _widen_outbox(transaction)
 
     on_each(forget)
-    if tenant_id is not None:
-        statistics.erase(tenant_id=tenant_id)
-    for label, key_id in counted:
-        statistics.erase(contract=label, key_id=key_id)
+    if row_model:
+        statistics.erase_keys(_keyed_by(tables))
+    else:
+        statistics.erase_tenant(tenant_id)
     redis = link()
     try:
         return _delete_entries(redis, names) if redis else 0
     except RedisUnavailable as error:
         raise OperationFailed(
-            f"Redis is out of reach ({error}), and may still hold the data. No read will get it. "
+            "Redis is out of reach, and may still hold the data. No read will get it. "
             "Erase again when Redis is back."
         ) from error
 
@@ -81,38 +73,18 @@ def _tables_of(model: type[Model]) -> set[str]:
     return {table_name(member._meta.db_table) for member in family}
 
 
-def _shared_with_tenants(database: Database, transaction: Transaction) -> Iterator[bytes]:
-    """The names of SHARED contracts that read the tenants' table, or one that leads to it."""
-    tenants = registry.tenant_model()
-    reached = list(_tables_of(tenants)) if tenants else []
-    for table in reached:
-        reached += tables()[table].referrers.difference(reached)
-    for contract in registry.contracts().values():
-        if not contract.scoped:
-            watches = database.plan(contract, transaction).watches
-            if any(watch.table in reached for watch in watches):
-                yield purge_name(contract.label)
+def _keyed_by(tables: set[str]) -> list[str]:
+    """The contracts whose keys are values from these tables, or point to their rows."""
+    found = []
+    for label, contract in registry.contracts().items():
+        if isinstance(contract, ModelContract):
+            models = [contract.model, *(part.field.related_model for part in contract.key_fields)]
+            if any(model and tables & _tables_of(model) for model in models):
+                found.append(label)
+    return found
 
 
-def _keys_of_row(model: type[Model], pk: Any) -> Iterator[tuple[str, tuple[Any, ...]]]:
-    """The keys under which the statistics may have counted the row."""
-    meta, given = model._meta, tuple(pk) if isinstance(pk, tuple | list) else (pk,)
-    if len(given) != len(meta.pk_fields):
-        raise ValueError(f"The primary key of {meta.label} has {len(meta.pk_fields)} value(s).")
-    known = {
-        field.attname: KeyField(field, meta.label).normalise(value)
-        for field, value in zip(meta.pk_fields, given, strict=True)
-    }
-    rows: QuerySet[Any] = QuerySet(model, using=router.db_for_write(model))
-    known = rows.filter(**known).values().first() or known
-    for contract in registry.contracts().values():
-        if isinstance(contract, ModelContract) and _tables_of(contract.model) == _tables_of(model):
-            parts = [part.field.attname for part in contract.key_fields]
-            if parts and known.keys() >= set(parts):
-                yield contract.label, contract.identify(tuple(known[part] for part in parts))[1]
-
-
-def _widen_outbox(transaction: Transaction, only: Collection[str] | None) -> None:
+def _widen_outbox(transaction: Transaction) -> None:
     """Replace the values in outbox rows with "the whole table", which loses no invalidation."""
     rows = Outbox.objects.using(transaction.connection.alias)
     remaining = rows.order_by("mark").values_list("mark", "payload")
@@ -121,19 +93,19 @@ def _widen_outbox(transaction: Transaction, only: Collection[str] | None) -> Non
         while page:
             marks: dict[str, list[int]] = {}
             for mark, payload in page:
-                if wide := _widened(payload, only):
+                if wide := _widened(payload):
                     marks.setdefault(wide, []).append(mark)
             for wide, same in marks.items():
                 rows.filter(mark__in=same).update(payload=wide)
             page = list(remaining.filter(mark__gt=page[-1][0])[:_PAGE])
 
 
-def _widened(payload: str, only: Collection[str] | None) -> str | None:
+def _widened(payload: str) -> str | None:
     try:
         change = Change.decode(payload)
     except ValueError:
         return "erased"  # Still undecodable, so it still invalidates everything.
-    if not change.columns or (only is not None and change.table not in only):
+    if not change.columns:
         return None
     return Change(change.table, change.verb, changed=change.changed, names=change.names).encode()
 

@@ -216,13 +216,14 @@ def test_erasing_a_row(stack, operator):
     [
         ("canary", LABEL, {"percent": "101"}, "less than or equal to 100"),
         ("purge", LABEL, {"key0": "a"}, "name its tenant"),
-        ("purge", None, {"tenant": "<i>"}, "The tenant (shop.Shop)"),
+        ("purge", None, {"tenant": "<i>"}, "primary key of its shop.Shop"),
         ("purge", "app.Item.by_two", {"tenant": "1", "key0": "1"}, "every part of the key"),
-        ("erase", None, {}, "Give a tenant, or else"),
+        ("erase", None, {}, "Name either a tenant"),
         ("erase", None, {"model": "app.Gage", "pk": "1"}, "Did you mean"),
     ],
 )
 def test_bad_input_gets_a_message_and_changes_nothing(operator, action, contract, fields, message):
+    assert message in text_of(operator.post(control_url(action, contract), fields))
     response = confirm(operator, action, contract, **fields)
     assert message in text_of(response)
     assert "<i>" not in response.text

@@ -284,10 +284,15 @@ def test_an_erased_tenant_leaves_the_statistics_and_no_process_brings_it_back(st
 
 
 @one_stack
-def test_an_erased_row_takes_its_key_with_it(stack):
-    erased = make_gauge("one")
-    kept = make_gauge("two", erased.shop)
-    for gauge in (erased, kept):
-        read_and_flush(gauge)
+def test_an_erased_row_takes_its_key_with_it_even_once_deleted(stack):
+    erased, other = make_gauge(), "shop.Product.by_sku"
+    read_and_flush(erased)
+    statistics.catch_up()
+    read_and_flush(erased)
+    add_sample({"process": 1}, label=other, keys={"digest 1": 1})
+    Gauge.objects.all().delete()
     controls.erase(model=Gauge, pk=erased.pk)
-    assert list(last_hour().keys) == [f"{key_digest(LABEL, ('two',))} {kept.shop_id}"]
+    assert (last_hour().keys, last_hour().totals().reads) == ({}, 2)
+    assert [held.keys for held in history.series(other, HOUR, periods.now()).values()] == [
+        {"digest 1": 1}
+    ]

@@ -1,12 +1,14 @@
 """Switches, purges and erasure, as another process sees them."""
 
 import time
+from unittest import mock
 
 import pytest
 from django.core.management import CommandError
 from django.db import transaction
 from django.test import override_settings
 
+from django_cachecontract.declarations import registry
 from django_cachecontract.declarations.changes import Change, Watch
 from django_cachecontract.models import ListedWatch, Outbox
 from django_cachecontract.operations import controls
@@ -233,6 +235,33 @@ def test_erasing_a_deleted_row_reaches_the_lists_and_joins_that_held_it(stack):
     command("erase", "app.Essay", pk)
     assert b"secret text" not in redis_bytes(stack)
     assert is_cached("shop.Shop.directory", None)
+
+
+@pytest.mark.stacks("sqlite-redis")
+def test_erasing_a_row_takes_its_key_from_other_tables_changes(stack):
+    shop = ShopFactory(pk=987_654_321)
+    essay(shop=shop)
+    assert str(shop.pk) in outbox_text()
+    command("erase", "shop.Shop", shop.pk)
+    assert str(shop.pk) not in outbox_text()
+
+
+@pytest.mark.stacks("sqlite-redis")
+def test_erasing_a_tenant_reaches_contracts_that_the_command_does_not_know(stack):
+    shop = ShopFactory(name="secret shop")
+    warm("shop.Shop.directory", None)
+    with mock.patch.dict(registry.contracts(), clear=True):
+        command("erase", "--tenant", shop.pk)
+    assert b"secret" not in redis_bytes(stack)
+
+
+@pytest.mark.stacks("sqlite-redis")
+@pytest.mark.parametrize("verb", ["purge", "erase"])
+def test_where_tenants_are_schemas_a_tenants_entries_are_the_shared_ones(stack, verb):
+    warm("shop.Shop.directory", None)
+    with mock.patch.multiple(registry, tenant_model=lambda: None, tenant_field=lambda: None):
+        command(verb, "--tenant", "acme")
+    assert not is_cached("shop.Shop.directory", None)
 
 
 @pytest.mark.stacks("postgres-embedded")
