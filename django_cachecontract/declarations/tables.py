@@ -15,7 +15,8 @@ from .keys import AnyField, stored_as
 
 _ONE_SPELLING = {"BooleanField", "DateField", "UUIDField"}
 _TEXT = {"CharField", "TextField", "SlugField"}
-_IDENTIFIER = r"""(?:"[^"]+"|`[^`]+`|\[[^\]]+\]|[\w$]+)"""
+_IDENTIFIER = r"""(?:"[^"]+"|`[^`]+`|[\w$]+)"""
+_DJANGOS_ALIAS = re.compile(r"[a-z]{1,2}\d+")
 _PATH = re.compile(
     rf"(?:\b(?P<keyword>FROM|JOIN|AS)\b\s*)?(?P<path>{_IDENTIFIER}(?:\s*\.\s*{_IDENTIFIER})*)",
     re.IGNORECASE,
@@ -69,8 +70,10 @@ def tables_read(sql: str) -> Counter[str]:
     found: Counter[str] = Counter()
     for match in _PATH.finditer(sql):
         keyword = (match["keyword"] or "").upper()
-        # Anywhere else, a dotted name is a column and a name after AS is an alias.
-        is_table = keyword in ("FROM", "JOIN") or not (keyword or "." in match["path"])
+        qualifier = table_name(match["path"].rpartition(".")[0])
+        # A name after AS is an alias, and one after a table or Django's alias for it is a column.
+        is_column = qualifier in known or _DJANGOS_ALIAS.fullmatch(qualifier)
+        is_table = keyword in ("FROM", "JOIN") or not (keyword or is_column)
         if is_table and (name := table_name(match["path"])) in known:
             found[name] += 1
     return found

@@ -30,24 +30,52 @@ _PINNED = re.compile(rf"{_NAME}(?:\.{_NAME})?\.({_NAME}) (?:= %s|IN \(%s\))")
 _CALL = re.compile(r"\bSELECT\b|\b(?!IN\b|AND\b|OR\b|NOT\b)\w+\s*\(|\bCURRENT_|@", re.IGNORECASE)
 
 _COMMENT = re.compile(r"--[^\n]*|/\*(?!M?!).*?\*/", re.DOTALL)
-_TEXT_OR_COMMENT = re.compile(rf"'[^']*'|{_COMMENT.pattern}", re.DOTALL)
+_HASH_COMMENT = r"(?:\A|(?<=;))(?:\s*#[^\n]*)+"  # Anywhere else, # may be an operator.
+_DOLLAR_QUOTED = r"(?<![\w$])(?P<tag>\$(?!\d)\w*\$).*?(?P=tag)"
+#: All that is quoted or a comment: as the standard reads it, and with backslash escapes.
+_READINGS = [
+    re.compile(
+        rf"{text}|(?P<kept>{name}|`[^`]*`|{_DOLLAR_QUOTED})|{_COMMENT.pattern}|{_HASH_COMMENT}",
+        re.DOTALL,
+    )
+    for text, name in [(r"'[^']*'", r'"[^"]*"'), (r"'(?:[^'\\]|\\.)*'", r'"(?:[^"\\]|\\.)*"')]
+]
+_LOOKS_LIKE_SCRIPT = re.compile(r";|\b(?:BEGIN|END)\b")
+#: Statements with a body of their own, where BEGIN and END have nothing to do with transactions.
+_COMPOUND = re.compile(
+    r"\bCREATE\b[^;]*\bBEGIN\b|\bBEGIN\s+NOT\s+ATOMIC\b"
+    r"|;\s*END\s+(?:IF|LOOP|WHILE|REPEAT|CASE|FOR)\b"
+)
 _CHANGES_ROWS_ONLY = ("INSERT", "UPDATE", "DELETE", "MERGE", "REPLACE", "WITH")
-_HARMLESS = re.compile(r"\bFOR\s+(?:NO\s+KEY\s+)?UPDATE\b|\b(?:REPLACE|INSERT|TRUNCATE)\s*\(")
+#: Locking clauses, functions and quoted words.
+_HARMLESS = re.compile(
+    r"\bFOR\s+(?:NO\s+KEY\s+)?UPDATE\b|\b(?:REPLACE|INSERT|TRUNCATE)\s*\("
+    r"""|(?<=[\s.,(=])(["'`])\w+\1"""
+)
 _WRITES = re.compile(
     r"(?<![A-Z_])(?:INSERT|UPDATE|DELETE|MERGE|REPLACE|TRUNCATE|DROP|ALTER|RENAME|LOAD|COPY|REFRESH"
     r"|CALL|EXECUTE|OR\s+REPLACE)\b|^\s*DO\b"
+    r"|\bSET\s+STATEMENT\b.*\bSET\b",  # MariaDB's SET STATEMENT ... FOR UPDATE a_table SET ...
+    re.DOTALL,
 )
 _CHANGES_SCHEMA = re.compile(r"\b(?:CREATE|ALTER|DROP|RENAME)\b")
-_ENDS_TRANSACTIONS = re.compile(r"\b(?:COMMIT|ROLLBACK|CONCURRENTLY|VACUUM|CALL|SYSTEM|DATABASE)\b")
+_MANAGES_TRANSACTIONS = re.compile(
+    r"\b(?:COMMIT|ROLLBACK|SET\s+TRANSACTION|CONCURRENTLY|VACUUM|CALL|SYSTEM|DATABASE)\b"
+)
 #: Statements whose text doesn't show which tables they reach.
-_HIDES_TABLES = re.compile(r'(?:^|;)\s*EXECUTE\b|\bU&"|\bDROP\s+(?:SCHEMA|OWNED)\b')
+_HIDES_TABLES = re.compile(
+    r'(?<![."`])\bEXECUTE\s(?!\s*(?:FUNCTION|PROCEDURE|ON)\b)|\bU&"|\bDROP\s+(?:SCHEMA|OWNED)\b'
+    # psycopg2 takes a table's name as a parameter.
+    r'|\b(?:UPDATE|INTO|DELETE\s+FROM|TRUNCATE|TABLE|ONLY)\s+[\w."]*%[S(]'
+)
 _CONTROL = re.compile(
     r"(?:^|;)\s*(?:(?P<begin>BEGIN|START\s+TRANSACTION)|(?P<commit>COMMIT|END)"
     r"|(?P<undo>ROLLBACK(?:\s+(?:WORK|TRANSACTION))?\s+TO)|(?P<rollback>ROLLBACK|ABORT)"
     r"|(?P<savepoint>SAVEPOINT)|(?P<release>RELEASE))\b(?:\s+SAVEPOINT\b)?\s*(?P<rest>[^;]*)"
 )
 _SWITCHES_SCHEMA = re.compile(
-    r"(?:^|;)\s*(?:(?:RE)?SET\s+(?:SESSION\s+|LOCAL\s+)?\"?(?:SEARCH_PATH|SCHEMA)\b|USE\b)"
+    r"(?:^|;)\s*(?:(?:RE)?SET\s+(?:SESSION\s+|LOCAL\s+)?\"?(?:SEARCH_PATH|SCHEMA)\b|USE\b"
+    r"|(?:RESET|DISCARD)\s+ALL\b)"
     r"|\bSET_CONFIG\b.*SEARCH_PATH",
     re.DOTALL,
 )
@@ -119,9 +147,8 @@ _remembered = lru_cache(maxsize=2_000)(_parse)
 def opaque(sql: str) -> Opaque:
     loud = sql.upper()
     # Comments are removed only to find commands. A keyword or a table counts wherever it stands.
-    bare = _TEXT_OR_COMMENT.sub(" ", loud).strip()
-    is_block = "$" in bare or re.search(r"\bCREATE\b.*\bBEGIN\b", bare, re.DOTALL)
-    found = [] if is_block else list(_CONTROL.finditer(bare))
+    bare = _without_text(loud)
+    found = [] if _COMPOUND.search(bare) else list(_CONTROL.finditer(bare))
     controls = tuple(
         (next(kind for kind, text in m.groupdict().items() if text), m["rest"].strip(' "`\n'))
         for m in found
@@ -130,17 +157,26 @@ def opaque(sql: str) -> Opaque:
     only_reads = loud.lstrip().startswith(("SELECT", "SHOW")) and ";" not in loud.rstrip("; \n")
     # In these, a word such as COMMIT or CREATE can only be a name.
     plain = only_reads or (single and bare.startswith(_CHANGES_ROWS_ONLY))
-    writes = not only_reads and bool(_WRITES.search(_HARMLESS.sub("", loud)))
+    writes = not only_reads and bool(_WRITES.search(_HARMLESS.sub(" ", loud)))
     return Opaque(
         text=sql.lower() if writes else "",
         hides_tables=writes and bool(_HIDES_TABLES.search(bare)),
         changes_schema=not plain and bool(_CHANGES_SCHEMA.search(bare)),
-        can_be_wrapped=plain or not (controls or _ENDS_TRANSACTIONS.search(bare)),
+        can_be_wrapped=plain or not (controls or _MANAGES_TRANSACTIONS.search(bare)),
         controls=controls,
         sets_isolation=not plain and "ISOLATION" in bare,
         switches_schema=bool(_SWITCHES_SCHEMA.search(_COMMENT.sub(" ", loud))),
         reads=not (single and (controls or bare.startswith(("SET", "SHOW")))),
     )
+
+
+def _without_text(sql: str) -> str:
+    """Drops strings and comments. Quoted names and bodies stay, but can't pass for commands."""
+    standard, escaping = _READINGS
+    # A quote that was escaped after all leaves a stray quote or backslash behind.
+    is_escaped = "\\" in sql and re.search(r"""['"\\]""", standard.sub("", sql))
+    reading = escaping if is_escaped else standard
+    return reading.sub(lambda m: _LOOKS_LIKE_SCRIPT.sub(" ", m["kept"] or " "), sql).strip()
 
 
 def _outline(sql: str) -> str:

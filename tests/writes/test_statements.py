@@ -3,6 +3,7 @@
 import pytest
 
 from django_cachecontract.declarations.changes import Change, Watch, by_table
+from django_cachecontract.declarations.tables import tables_read
 from django_cachecontract.writes.statements import Opaque, Write, parse
 
 
@@ -55,6 +56,7 @@ def test_conditions_that_pin_nothing(where):
         "copy t from stdin",
         "/* /* */ select */ update t set a = 1",
         "/* don't */ update t set a = ' */ select'",
+        "set statement max_statement_time = 1 for update t set a = 1",
         "with x as (delete from t returning 1) select * from x for update",
     ],
 )
@@ -72,6 +74,8 @@ def test_other_writes_name_their_table(sql):
         "/* note */ SELECT updated, deleted_at FROM t",
         "(SELECT 1 FROM t) UNION (SELECT 2 FROM t FOR NO KEY UPDATE)",
         "WITH x AS (SELECT replace(a, 'b', 'c') FROM t) SELECT * FROM x",
+        '(SELECT "t"."copy" AS "update" FROM "t") UNION (SELECT "t"."load" FROM "t")',
+        "/* note */ SELECT 1 FROM t WHERE action = 'delete' FOR UPDATE /* note */",
         "CREATE INDEX i ON t (a)",
         'SAVEPOINT "t"',
     ],
@@ -84,6 +88,59 @@ def test_names_and_text_are_not_mistaken_for_commands():
     statement = parse("update t set system = 'create; commit', call = 1 -- don't; rollback")
     assert statement.can_be_wrapped
     assert (statement.changes_schema, statement.controls) == (False, ())
+
+
+@pytest.mark.parametrize(
+    ("sql", "commands"),
+    [
+        ("begin; do $$ begin update t set a = 1; end $$", ["begin"]),
+        ("do $a$ begin perform '$$'; commit; end $a$; commit", ["commit"]),
+        ("update t$1 set a = $1; commit", ["commit"]),
+        ("create table t (a int); begin; drop table t", ["begin"]),
+        ("# that's all\ncommit", ["commit"]),
+        (r"select '\'; commit -- '", ["commit"]),
+        (r"select 'it\'s; begin', 'it\'s'", []),
+        ('select "a; rollback", `b; end`', []),
+        ("begin not atomic do 1; end", []),
+        ("if 1 then do 1; end if", []),
+        ("create trigger x after insert on t begin select 1; end", []),
+    ],
+)
+def test_transaction_commands_are_told_from_what_looks_like_them(sql, commands):
+    assert [kind for kind, _ in parse(sql).controls] == commands
+
+
+@pytest.mark.parametrize(
+    ("sql", "hides"),
+    [
+        ("update %s set a = 1", True),
+        ("delete from public.%(table)s", True),
+        ("explain analyze execute prepared", True),
+        ("update t set a = %s where b is distinct from %s", False),
+        ("update t set \"execute\" = 'execute it'", False),
+        ("create trigger x after update on t execute function f()", False),
+    ],
+)
+def test_statements_that_dont_show_their_tables(sql, hides):
+    assert parse(sql).hides_tables == hides
+
+
+@pytest.mark.parametrize("sql", ["reset all", "DISCARD ALL", "/* back */ reset search_path"])
+def test_resetting_the_session_switches_schema(sql):
+    assert parse(sql).switches_schema
+
+
+@pytest.mark.parametrize(
+    ("sql", "tables"),
+    [
+        ("SELECT ARRAY[(SELECT 1 FROM app_brand)]", ["app_brand"]),
+        ("SELECT 1 FROM app_item, public.app_brand", ["app_item", "app_brand"]),
+        ("SELECT 1 FROM [main].[app_brand]", ["app_brand"]),
+        ('SELECT "app_item"."app_brand", U0."app_brand" AS app_maker FROM app_item', ["app_item"]),
+    ],
+)
+def test_the_tables_that_a_query_reads(sql, tables):
+    assert list(tables_read(sql).elements()) == tables
 
 
 def test_names_are_the_same_in_every_release():
