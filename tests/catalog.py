@@ -13,6 +13,7 @@ from tests.app.models.catalog import (
     Label,
     Maker,
     Pair,
+    Peg,
     Place,
     Recall,
     Shelf,
@@ -32,10 +33,11 @@ def stock_shop():
         for code in ("A", "B", "C")
     ]
     items[0].labels.add(label)
+    slot = Slot.objects.create(shelf=shelf)
     return SimpleNamespace(
         **{name: value for name, value in locals().items() if name != "name"},
         item=items[0],
-        slot=Slot.objects.create(shelf=shelf),
+        peg=Peg.objects.create(slot=slot),
         cafe=Cafe.objects.create(shop=shop, name="cafe"),
         pair=Pair.objects.create(shop=shop, number=1),
     )
@@ -47,6 +49,7 @@ def keys_of(*shops):
         "items": [item.pk for each in shops for item in each.items] + [987_654],
         "shelves": [s.pk for each in shops for s in (each.shelf, each.spare, each.third)] + [None],
         "slots": [each.slot.pk for each in shops],
+        "pegs": [each.peg.pk for each in shops],
         "places": [each.cafe.pk for each in shops],
     }
 
@@ -61,50 +64,64 @@ def plain(value):
 
 
 def _questions(shop, keys):
-    """Each as (contract, key, a function that gives the ORM's answer)."""
+    """Each as (contract, keys, a function that gives the ORM's answer for a key).
+
+    The ORM is asked once for each contract, and only if its answer is wanted.
+    """
+
+    def lists(rows, *fields):
+        return lambda *key: [r for r in rows if tuple(getattr(r, f) for f in fields) == key]
+
+    def one(rows):
+        return lambda key: next(iter(lists(rows, "pk")(key)), None)
+
     items = Item.objects.filter(shop=shop).order_by("pk")
-    for pk in keys["items"]:
-        one = items.filter(pk=pk)
-        yield Item.cached.by_id, (pk,), one.first
-        yield Item.cached.on_sale, (pk,), one.filter(active=True).first
-        yield Item.cached.trusted_one, (pk,), one.filter(maker__trusted=True).first
-        names = Label.objects.filter(item__in=one).order_by("name").values_list("name", flat=True)
-        yield Item.cached.labels, (pk,), lambda names=names: list(names)
-    for code in ("A", "B", "C", "NEW", "a"):
-        yield Item.cached.by_code, (code,), items.select_related("brand").filter(code=code).first
-    for shelf in keys["shelves"]:
-        on = items.filter(shelf=shelf)
-        yield Item.cached.on_shelf, (shelf,), on.order_by("code")[:3].__iter__
-        yield Item.cached.by_two, (shelf, True), on.filter(active=True).__iter__
-        trusted = on.filter(maker__trusted=True).order_by("maker__rank", "pk")
-        yield Item.cached.trusted, (shelf,), trusted.__iter__
-        yield Item.cached.new, (shelf,), on.filter(labels__name="new").__iter__
-        yield Item.cached.safe, (shelf,), on.exclude(pk__in=Recall.objects.values("item")).__iter__
-        yield Item.cached.stock, (shelf,), lambda on=on: on.aggregate(n=Sum("stock"))["n"]
-    for double in (2, 4, 10):
-        yield Item.cached.by_double, (double,), items.filter(double=double).__iter__
-    counted = (
-        items.exclude(shelf=None).order_by().values_list("shelf__name").annotate(n=Count("pk"))
-    )
-    yield Item.cached.shelves, (), lambda: dict(counted)
+    trusted = items.filter(maker__trusted=True).order_by("maker__rank", "pk")
+    labels = Label.objects.filter(item__shop=shop).values_list("item", "name").order_by("name")
+    yield Item.cached.by_id, keys["items"], one(items)
+    yield Item.cached.on_sale, keys["items"], one(items.filter(active=True))
+    yield Item.cached.trusted_one, keys["items"], one(trusted)
+    yield Item.cached.labels, keys["items"], lambda pk: [name for of, name in labels if of == pk]
+    # Only the database knows which spellings are equal.
+    joined, codes = items.select_related("brand"), ["A", "B", "C", "NEW", "a"]
+    yield Item.cached.by_code, codes, lambda code: joined.filter(code=code).first()
+
+    shelves, by_code = keys["shelves"], lists(items.order_by("code"), "shelf_id")
+    stock = items.order_by().values_list("shelf").annotate(n=Sum("stock"))
+    safe = items.exclude(pk__in=Recall.objects.values("item"))
+    yield Item.cached.on_shelf, shelves, lambda shelf: by_code(shelf)[:3]
+    yield Item.cached.by_two, [(s, True) for s in shelves], lists(items, "shelf_id", "active")
+    yield Item.cached.trusted, shelves, lists(trusted, "shelf_id")
+    yield Item.cached.new, shelves, lists(items.filter(labels__name="new"), "shelf_id")
+    yield Item.cached.safe, shelves, lists(safe, "shelf_id")
+    yield Item.cached.stock, shelves, lambda shelf: dict(stock).get(shelf)
+    yield Item.cached.by_double, [2, 4, 10], lists(items, "double")
+    counted = items.exclude(shelf=None).order_by().values_list("shelf__name")
+    yield Item.cached.shelves, [()], lambda: dict(counted.annotate(n=Count("pk")))
+
     slots = Slot.objects.filter(shelf__shop=shop).order_by("pk")
-    for pk in keys["slots"]:
-        yield Slot.cached.by_id, (pk,), slots.filter(pk=pk).first
-    for height in (0, 1):
-        yield Slot.cached.by_height, (height,), slots.filter(height=height).__iter__
-    for model in (Place, Cafe):
-        for pk in keys["places"]:
-            yield model.cached.by_id, (pk,), model.objects.filter(shop=shop, pk=pk).first
-    for name in ("cafe", "bar"):
-        cafes = Cafe.objects.filter(shop=shop, name=name).order_by("pk")
-        yield Cafe.cached.by_name, (name,), cafes.__iter__
-    for number in (1, 2):
-        yield Pair.cached.by_id, (shop, number), Pair.objects.filter(pk=(shop, number)).first
+    yield Slot.cached.by_id, keys["slots"], one(slots)
+    yield Slot.cached.by_height, [0, 1], lists(slots, "height")
+    pegs = Peg.objects.filter(slot__shelf__shop=shop).order_by("pk")
+    yield Peg.cached.by_id, keys["pegs"], one(pegs)
+    yield Peg.cached.every, [()], lists(pegs)
+    cafes = Cafe.objects.filter(shop=shop).order_by("pk")
+    yield Place.cached.by_id, keys["places"], one(Place.objects.filter(shop=shop))
+    yield Cafe.cached.by_id, keys["places"], one(cafes)
+    yield Cafe.cached.by_name, ["cafe", "bar"], lists(cafes, "name")
+    pair = one(Pair.objects.filter(shop=shop))
+    yield Pair.cached.by_id, [(shop, 1), (shop, 2)], lambda *pk: pair(pk)
+
+
+def _each_question(shop, keys):
+    for reader, wanted, ask in _questions(shop, keys):
+        for key in wanted:
+            yield reader, key if isinstance(key, tuple) else (key,), ask
 
 
 @lru_cache(maxsize=4)
 def _reads(shop, keys):
-    return [(reader, key) for reader, key, _ in _questions(shop, dict(keys))]
+    return [(reader, key) for reader, key, _ in _each_question(shop, dict(keys))]
 
 
 def cached_answers(keys, shops=None):
@@ -121,13 +138,11 @@ def cached_answers(keys, shops=None):
 
 
 def true_answers(keys):
-    found = {}
-    for shop in keys["shops"]:
-        for reader, key, ask in _questions(shop, keys):
-            value = ask()
-            value = list(value) if hasattr(value, "__next__") else value
-            found[shop, reader.contract.label, key] = plain(value)
-    return found
+    return {
+        (shop, reader.contract.label, key): plain(ask(*key))
+        for shop in keys["shops"]
+        for reader, key, ask in _each_question(shop, keys)
+    }
 
 
 def differences(one, other):

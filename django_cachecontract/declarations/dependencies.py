@@ -101,6 +101,12 @@ class Dependencies:
             if ours in pins:
                 pins.setdefault(theirs, pins[ours])
 
+        # The aliases that the tenant and the key are reached through.
+        on_the_way = {column.alias for column in given if column}
+        for join in reversed(joins):
+            if join.alias in on_the_way:
+                on_the_way.update(ours.alias for ours, _ in join.on)
+
         for join in joins:
             table = table_name(join.model._meta.db_table)
             own = sorted(
@@ -109,7 +115,9 @@ class Dependencies:
             reads = None if contract.loader else _columns_read(join, query)
             watch = Watch(table, tuple(name for _, name in own), reads)
             pinned = Pinned(watch, tuple(index for index, _ in own))
-            if len(join.on) == 1 and join.on[0] in pairs and join.on[0][1] not in pins:
+            # A probe finds the rows that lead to this tenant and key, not those that will.
+            can_link = bool(own) or join.alias not in on_the_way
+            if can_link and len(join.on) == 1 and join.on[0] in pairs and join.on[0][1] not in pins:
                 ours, theirs = join.on[0]
                 link = Watch(table, (theirs.name,), reads)
                 place = None if contract.loader else query.place_of(ours)

@@ -1,5 +1,7 @@
 """After any write, a warm reader in another process gives what the ORM gives."""
 
+from collections.abc import Generator
+
 import django
 import pytest
 from django.db import connection, transaction
@@ -181,11 +183,10 @@ WRITES |= {
     "declared dependency": lambda a, b: change(a.shelf, name="renamed"),
     "tenant path": lambda a, b: Shelf.objects.filter(pk=a.shelf.pk).update(shop=b.shop),
     "row with a tenant path": lambda a, b: Slot.objects.update(height=1),
+    "middle of a tenant path": lambda a, b: change(a.slot, shelf=b.shelf),
     "raw": lambda a, b: sql("update app_item set name = 'raw'"),
     "raw with comments": lambda a, b: sql("/* x */\n UPDATE -- y\n app_item\tSET stock=2"),
-    "raw with params": lambda a, b: sql(
-        "DELETE FROM app_slot WHERE id = %(id)s", {"id": a.slot.pk}
-    ),
+    "raw with params": lambda a, b: sql("DELETE FROM app_peg WHERE id = %(id)s", {"id": a.peg.pk}),
     "raw executemany": lambda a, b: sql(
         "UPDATE app_item SET stock = %s WHERE id = %s", [(5, i.pk) for i in a.items], many=True
     ),
@@ -209,6 +210,10 @@ RAW_BY_VENDOR = {
         "UPDATE U&\"app\\005fitem\" SET name = 'escaped'",
         "PREPARE rename_all AS UPDATE app_item SET name = md5(random()::text); EXECUTE rename_all",
         "EXECUTE rename_all",
+        "EXPLAIN ANALYZE EXECUTE rename_all",
+        "DO $$ BEGIN EXECUTE format('UPDATE %I SET stock = 1', 'app_' || 'item'); END $$",
+        "SET TRANSACTION ISOLATION LEVEL SERIALIZABLE; UPDATE app_item SET stock = 2",
+        "BEGIN; DO $x$ BEGIN UPDATE app_item SET stock = 5; END $x$; COMMIT",
         "TRUNCATE app_brand CASCADE",
     ],
     "sqlite": [
@@ -222,19 +227,45 @@ RAW_BY_VENDOR = {
         "UPDATE `app_item` SET `stock` = 2 ORDER BY id LIMIT 1",
         "/*!50000UPDATE app_item SET stock = 5 */",
         "REPLACE app_pair SELECT shop_id, number, 'replaced' FROM app_pair",
-        "TRUNCATE app_slot",
+        "SET STATEMENT max_statement_time = 60 FOR UPDATE app_item SET stock = 1",
+        r"update app_item set name = 'it\'s; begin'",
+        'update app_item set name = "text; begin"',
+        "BEGIN NOT ATOMIC IF 1 THEN UPDATE app_item SET stock = 2; END IF; END",
+        "TRUNCATE app_peg",
     ],
 }
 
 
-def check_steps(stack, reader, keys, steps, name):
-    """Each step must change some answer, and leave every reader with the right ones."""
-    truth = true_answers(keys)
-    for _ in steps(lambda: (reader.call(cached_answers, keys), cached_answers(keys))):
-        before, truth = truth, true_answers(keys)
+def check_steps(reader, keys, steps, name):
+    """Each step must change some answer, and leave both warm readers with the right ones."""
+
+    def answers():
+        reader.start(cached_answers, keys)
+        return cached_answers(keys), reader.result()
+
+    before, _ = answers()
+    for _ in steps:
+        (own, others), truth = answers(), true_answers(keys)
+        assert not differences(others, truth), name
+        assert not differences(own, truth), name
         assert differences(before, truth), f"{name} changed nothing"
-        assert not differences(reader.call(cached_answers, keys), truth), name
-        assert not differences(cached_answers(keys), truth), name
+        before = truth
+
+
+def steps_of(function, *args):
+    """A write may be a generator, which yields wherever the readers should look."""
+    result = function(*args)
+    yield from result if isinstance(result, Generator) else ()
+    yield
+
+
+def check_writes(stack, names):
+    reader = stack.process()
+    for name in names:
+        Item.objects.filter(pk=987_654).delete()
+        with transaction.atomic():
+            a, b = stock_shop(), stock_shop()
+        check_steps(reader, keys_of(a, b), steps_of(WRITES[name], a, b), name)
 
 
 @pytest.mark.stacks(
@@ -245,27 +276,15 @@ def check_steps(stack, reader, keys, steps, name):
     "postgres-pgbouncer",
     "mariadb-redis",
 )
-@pytest.mark.parametrize("part", range(4))
-def test_orm_writes(stack, part):
-    reader = stack.process()
-    for name, function in list(WRITES.items())[part::4]:
-        Item.objects.filter(pk=987_654).delete()
-        a, b = stock_shop(), stock_shop()
-
-        def steps(warm, function=function, a=a, b=b):
-            warm()
-            result = function(a, b)
-            yield from result if hasattr(result, "__next__") else ()
-            yield
-
-        check_steps(stack, reader, keys_of(a, b), steps, name)
+def test_orm_writes(stack):
+    check_writes(stack, WRITES)
 
 
 @pytest.mark.stacks("postgres-redis")
 def test_orm_writes_while_queries_are_logged(stack, settings):
     """PostgreSQL's single-statement capture steps aside for observers, so try the other too."""
     settings.DEBUG = True
-    test_orm_writes(stack, 0)
+    check_writes(stack, list(WRITES)[0::4])
     assert not any("cachecontract" in query["sql"] for query in connection.queries)
 
 
@@ -274,19 +293,14 @@ def test_orm_writes_while_queries_are_logged(stack, settings):
 def test_orm_writes_with_other_driver_options(stack, options):
     stack.connect("default", OPTIONS=options)
     stack.callback(lambda: connection.close() or connection.close_pool())
-    test_orm_writes(stack, 1)
+    check_writes(stack, list(WRITES)[1::4])
 
 
 def test_raw_sql_in_the_databases_own_spellings(stack):
     keys = keys_of(stock_shop(), stock_shop())
     reader = stack.process()
     for text in RAW_BY_VENDOR[stack.vendor]:
-
-        def steps(warm, text=text):
-            warm()
-            yield sql(text)
-
-        check_steps(stack, reader, keys, steps, text)
+        check_steps(reader, keys, steps_of(sql, text), text)
 
 
 if django.VERSION >= (6, 1):

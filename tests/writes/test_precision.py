@@ -12,7 +12,7 @@ from django_cachecontract.declarations.changes import Change
 from django_cachecontract.models import Outbox
 from django_cachecontract.tasks import drain_outbox
 from django_cachecontract.writes import recording
-from tests.app.models.catalog import Brand, Diary, Item, Maker, Recall, Shelf, Slot
+from tests.app.models.catalog import Brand, Diary, Item, Maker, Peg, Recall, Shelf, Slot
 from tests.catalog import cached_answers, differences, keys_of, stock_shop, true_answers
 from tests.harness import loads
 
@@ -85,7 +85,7 @@ def test_what_no_contract_reads_leaves_no_trace(stack):
         cursor.execute("update app_diary set text = 'app_items'")
         cursor.execute("select replace(name, 'a', 'b') from app_item")
     assert (Outbox.objects.count(), count_loads(keys, a.shop.pk)) == (rows, 0)
-    for model in (Diary, Slot, Recall):
+    for model in (Diary, Peg, Recall):
         assert Collector("default").can_fast_delete(model.objects.all())
 
 
@@ -94,7 +94,7 @@ def test_a_million_row_update_makes_one_small_row_in_bounded_memory(stack):
     a = stock_shop()
     raw = stack.raw_connection()
     raw.execute("SET session_replication_role = replica")
-    stack.callback(raw.execute, "TRUNCATE app_slot")
+    stack.callback(raw.execute, "TRUNCATE app_slot CASCADE")
     raw.execute(
         "INSERT INTO app_slot (shelf_id, height) SELECT %s, 5 FROM generate_series(1, 1000000)",
         [a.spare.pk],

@@ -155,6 +155,18 @@ class Slot(models.Model):
         ]
 
 
+class Peg(models.Model):
+    """Reaches its tenant through two other tables."""
+
+    slot = models.ForeignKey(Slot, models.CASCADE)
+
+    class Meta:
+        cache_contracts = [
+            CachedRow(name="by_id", key=["pk"], **TERMS | {"tenant": "slot__shelf__shop"}),
+            CachedList(name="every", **TERMS | {"tenant": "slot__shelf__shop"}),
+        ]
+
+
 class Place(models.Model):
     shop = models.ForeignKey("shop.Shop", models.CASCADE)
     name = models.CharField(max_length=50)
