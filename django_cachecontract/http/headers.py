@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from urllib.request import parse_http_list
 
 from django.http import HttpResponseBase
@@ -44,7 +44,30 @@ def make_private(response: HttpResponseBase, *, no_store: bool) -> None:
         # must-understand lets a cache ignore no-store (RFC 9111, 5.2.2.3).
         rewrite(response, add, ["public", "s-maxage", *["must-understand"] * no_store])
     for name in overrides(response):
-        response[name] = _OVERRIDES.get(name, "no-store")
+        response[name] = ", ".join([_OVERRIDES.get(name, "no-store"), *_esi(response, name)])
+
+
+def make_public(response: HttpResponseBase, lifetimes: Mapping[str, int]) -> None:
+    rewrite(response, ["public", *(f"{name}={n}" for name, n in lifetimes.items())], ())
+    for name in overrides(response):
+        if esi := _esi(response, name):
+            response[name] = ", ".join([f"max-age={lifetimes['s-maxage']}", *esi])
+        else:
+            del response[name]
+
+
+def _esi(response: HttpResponseBase, header: str) -> list[str]:
+    """Surrogate-Control also switches on edge-side includes, without which the page is broken."""
+    return [each for each in parse_http_list(response[header]) if "esi/" in each.lower()]
+
+
+def limit_browser(response: HttpResponseBase, lifetimes: Mapping[str, int]) -> None:
+    """Cut the lifetimes that the response has, or that a browser would work out for it."""
+    present = {name for name, _ in directives(response)}
+    if "Expires" in response or "Last-Modified" in response:  # RFC 9111, 4.2.1 and 4.2.2.
+        present.add("max-age")
+    if cut := [f"{name}={n}" for name, n in lifetimes.items() if name in present]:
+        rewrite(response, cut, ())
 
 
 def append(

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from django.conf import settings
+from django.db import DEFAULT_DB_ALIAS
 from django.http import HttpRequest, HttpResponseBase
 
-from ..internals.pages import known_user, used_csrf_token
+from ..internals.pages import known_user, used_csp_nonce, used_csrf_token
 from ..reads.binding import Access
 from . import headers
 from .conf import edge
@@ -25,7 +26,15 @@ def to_request(request: HttpRequest) -> str | None:
         return "credentials"
     if getattr(getattr(request, "session", None), "accessed", False):
         return "session"
-    return "csrf token" if used_csrf_token(request) else None
+    if used_csrf_token(request):
+        return "csrf token"
+    return "csp nonce" if used_csp_nonce(request) else None
+
+
+def cdn_honours_vary(request: HttpRequest) -> bool:
+    backend = edge().backend
+    # With no backend to say which CDN it is, Cloudflare still shows itself by this header.
+    return backend.honours_vary if backend else "HTTP_CF_RAY" not in request.META
 
 
 def _has_credentials(request: HttpRequest) -> bool:
@@ -44,10 +53,10 @@ def _meta_name(header: str) -> str:
     return "HTTP_" + header.upper().replace("-", "_")
 
 
-def to_response(usage: Usage, response: HttpResponseBase) -> str | None:
+def to_response(request: HttpRequest, usage: Usage, response: HttpResponseBase) -> str | None:
     if response.status_code not in CACHEABLE_STATUSES:
         return "status"
-    if usage.offered is None or not (response is usage.offered or response.status_code == 304):
+    if not usage.is_offered(response):
         return "not the view's page"
     if response.cookies or response.has_header("Set-Cookie"):
         return "sets a cookie"
@@ -57,8 +66,7 @@ def to_response(usage: Usage, response: HttpResponseBase) -> str | None:
         if any(name in _REFUSALS for name, _ in headers.directives(response, header)):
             return "its own headers"
     varies = {name for name, _ in headers.directives(response, "Vary")} - {"", "accept-encoding"}
-    backend = edge().backend
-    return "vary" if "*" in varies or (varies and backend and not backend.honours_vary) else None
+    return "vary" if "*" in varies or (varies and not cdn_honours_vary(request)) else None
 
 
 def to_reads(usage: Usage, accesses: Sequence[Access]) -> str | None:
@@ -68,9 +76,7 @@ def to_reads(usage: Usage, accesses: Sequence[Access]) -> str | None:
         return "too many scopes"
     if any(is_personal(access.binding.contract) for access in accesses):
         return "per-user data"
-    tenants = {access.tenant for access in accesses} - {None}
-    schemas = {access.binding.schema for access in accesses if access.binding.per_schema}
-    if len(tenants) > 1 or len(schemas) > 1:
+    if _span_tenants(accesses):
         return "several tenants"
     for access in accesses:
         outcomes = {outcome for outcome, _ in access.outcomes or ()}
@@ -80,3 +86,19 @@ def to_reads(usage: Usage, accesses: Sequence[Access]) -> str | None:
         if "stale" in outcomes or not all(map(access.holds, list(access.memo.values()))):
             return "stale read"
     return None
+
+
+def _span_tenants(accesses: Sequence[Access]) -> bool:
+    """A schema or a database may be a tenant's. So may the default one, if it has a twin table."""
+    bindings = {access.binding for access in accesses}
+    elsewhere = {
+        b.contract.model or b.contract.label
+        for b in bindings
+        if b.database.alias != DEFAULT_DB_ALIAS
+    }
+    places = {
+        (binding.database.alias, binding.schema)
+        for binding in bindings
+        if binding.per_schema or (binding.contract.model or binding.contract.label) in elsewhere
+    }
+    return len(places) > 1 or len({access.tenant for access in accesses} - {None}) > 1

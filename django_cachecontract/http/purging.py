@@ -54,26 +54,28 @@ def run(time_limit: float = 10) -> int:
     backend = edge().backend
     if backend is None:
         return 0
-    purged, errors = 0, []
-    for alias in aliases():
+    purged, errors, deadline, order = 0, [], time() + time_limit, aliases()
+    _random.shuffle(order)  # Or a slow CDN would use up every run on the same databases.
+    for alias in order:
         try:
-            purged += _run(alias, backend, time_limit)
+            purged += _run(alias, backend, deadline)
         except Exception as error:  # The other databases still get their turn.
             errors.append(error)
+        if time() > deadline:
+            break
     if errors:
         raise errors[0]
     return purged
 
 
-def _run(alias: str, backend: Backend, time_limit: float) -> int:
+def _run(alias: str, backend: Backend, deadline: float) -> int:
     database, transaction = open_database(alias)
     if transaction.is_open:
         return 0
     database.refresh(transaction)
     if database.identity is None:
         return 0
-    rows, deadline = EdgeQueue.objects.using(alias), time() + time_limit
-    lease = deadline + LEASE_MARGIN
+    rows, lease = EdgeQueue.objects.using(alias), deadline + LEASE_MARGIN
     with transaction:
         rows.get_or_create(pk=1)
         if not rows.filter(leased_until__lt=time()).update(leased_until=lease):
@@ -132,7 +134,7 @@ def _send(queue: EdgeQueue, backend: Backend, deadline: float) -> int:
     due, purged = [*dict.fromkeys([*queue.waiting, *_due_repeats(queue)])], 0
     while batch := due[purged : purged + backend.batch_size]:
         try:
-            backend.purge([tags.tag(bytes.fromhex(name)) for name in batch])
+            backend.purge([tags.tag(tags.located(bytes.fromhex(n), queue.identity)) for n in batch])
         except Exception as error:
             _back_off(queue, error)
             break

@@ -21,30 +21,29 @@ def share(request: HttpRequest, usage: Usage, response: HttpResponseBase) -> str
     accesses = usage.accesses()
     if varies := _varies_by(request, usage, accesses):
         patch_vary_headers(response, varies)
+    if usage.offered and response.status_code == 304 and usage.is_offered(response):
+        for name in headers.overrides(usage.offered):  # Django leaves them out of a 304.
+            response.setdefault(name, usage.offered[name])
     objection = (
         usage.objection
         or objections.to_request(request)
         or objections.to_reads(usage, accesses)
-        or objections.to_response(usage, response)
+        or objections.to_response(request, usage, response)
     )
-    if objection or not accesses:  # With no contract, there is no budget to go by.
+    if not accesses:  # With no contract, there is no budget to go by.
         return objection
     lifetimes = budget.lifetimes(accesses, usage.began, response)
-    if lifetimes["s-maxage"] < 1:
-        return "no time left"
-    headers.rewrite(response, ["public", *(f"{k}={v}" for k, v in lifetimes.items())], ())
-    for name in headers.overrides(response):
-        del response[name]
+    if objection or lifetimes["s-maxage"] < 1:
+        headers.limit_browser(response, lifetimes)
+        return objection or "no time left"
+    headers.make_public(response, lifetimes)
     _tag(usage, response, accesses)
     return None
 
 
 def _varies_by(request: HttpRequest, usage: Usage, accesses: Sequence[Access]) -> list[str]:
     names = list(usage.tenant_headers or ())
-    # Caches key by Host, while the tenant and the page's links may follow this header.
-    if "HTTP_X_FORWARDED_HOST" in request.META or (
-        settings.USE_X_FORWARDED_HOST and getattr(edge().backend, "honours_vary", True)
-    ):
+    if _varies_by_forwarded_host(request):
         names.append("X-Forwarded-Host")
     by_locale = any("locale" in access.binding.contract.vary for access in accesses)
     # LocaleMiddleware obeys its cookie without saying so in Vary.
@@ -53,6 +52,15 @@ def _varies_by(request: HttpRequest, usage: Usage, accesses: Sequence[Access]) -
     ):
         names += ["Accept-Language", "Cookie"]
     return names
+
+
+def _varies_by_forwarded_host(request: HttpRequest) -> bool:
+    """Caches key by Host, while the tenant and the page's links may follow this header."""
+    forwarded = request.META.get("HTTP_X_FORWARDED_HOST")
+    if objections.cdn_honours_vary(request):
+        return forwarded is not None or bool(settings.USE_X_FORWARDED_HOST)
+    # Here Vary makes the page private, and many proxies copy Host into this header every time.
+    return forwarded not in (None, request.META.get("HTTP_HOST"))
 
 
 def _language_in_path(request: HttpRequest) -> bool:

@@ -2,6 +2,7 @@
 
 A page has a tag for each name that its entries depend on. When those are too many it has coarser
 ones, which stand for any change to a tenant's part of a table, to a table, or to anything.
+Databases have the same names for different rows, so a tag also holds its database's identity.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from functools import cache, lru_cache
 
+from django.core.exceptions import SynchronousOnlyOperation
 from django.db import connections
 from django.utils.crypto import salted_hmac
 
@@ -33,6 +35,11 @@ def tag(name: bytes) -> str:
 on_reset(tag.cache_clear)
 
 
+def located(name: bytes, identity: str | None) -> bytes:
+    """The two catch-alls are the whole site's, so they also reach a replaced database's pages."""
+    return name if name in (EVERYTHING, ANY_CHANGE) else f"{identity}:".encode() + name
+
+
 @cache
 def _any_in_table(table: str) -> bytes:
     return name_of("any change", table)
@@ -45,18 +52,25 @@ def _any_under(table: str, column: str, value: object) -> bytes:
 def of_page(accesses: Sequence[Access], room: int) -> list[str]:
     """At most ``room`` tags, as exact as that allows."""
     parts = sorted(
-        ((_exact(access), access) for access in accesses), key=lambda p: len(p[0]), reverse=True
+        ((_of(access, _exact(access)), access) for access in accesses),
+        key=lambda p: len(p[0]),
+        reverse=True,
     )
     chosen = [exact for exact, _ in parts]
     names = {EVERYTHING}.union(*chosen)
     for place, (_, access) in enumerate(parts):
         if len(names) <= room:
             break
-        chosen[place] = _coarse(access)
+        chosen[place] = _of(access, _coarse(access))
         names = {EVERYTHING}.union(*chosen)
     if len(names) > room or ANY_CHANGE in names:
         names = {EVERYTHING, ANY_CHANGE}
     return sorted(map(tag, names))
+
+
+def _of(access: Access, names: set[bytes]) -> set[bytes]:
+    identity = access.binding.database.identity
+    return {located(name, identity) for name in names}
 
 
 def _exact(access: Access) -> set[bytes]:
@@ -70,7 +84,10 @@ def _coarse(access: Access) -> set[bytes]:
     if not isinstance(binding.source, RowSource):
         return {ANY_CHANGE}  # A loader may have read other contracts.
     plan, connection = binding.plan, connections[binding.database.alias]
-    [tenant] = Plan.parameters(plan, connection, access.tenant, ())
+    try:
+        [tenant] = Plan.parameters(plan, connection, access.tenant, ())
+    except SynchronousOnlyOperation:  # MariaDB has to be asked how it stores a UUID.
+        return {ANY_CHANGE}
     purges, watched = binding.tenant_names(access.tenant, tenant)
     names = {ANY_PURGE, *purges, *watched}
     for pinned in plan.dependencies.pinned:

@@ -53,6 +53,7 @@ class Usage:
         return getattr(request, _ATTRIBUTE, None)
 
     def contract_used(self, contract: Contract, tenant_id: object, per_schema: bool) -> None:
+        """``per_schema`` data is a tenant's by where it is kept: its schema, or its database."""
         if contract.sensitive:
             privacy = NO_STORE
         else:
@@ -73,6 +74,12 @@ class Usage:
                 self.scopes.append(scope)
             else:
                 self.lost_scopes = True
+
+    def is_offered(self, response: HttpResponseBase) -> bool:
+        """Whether this is the page that ``edge_cache`` offered, or a 304 in its place."""
+        if self.offered is None or response.status_code != 304:
+            return response is self.offered
+        return response.get("ETag") == self.offered.get("ETag")
 
     def accesses(self) -> list[Access]:
         return [access for scope in self.scopes for access in list(scope.accesses.values())]

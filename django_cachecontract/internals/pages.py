@@ -73,6 +73,11 @@ def known_user(request: HttpRequest) -> object:
     return user
 
 
+def used_csp_nonce(request: HttpRequest) -> bool:
+    # Django's lazy nonce is false until it is used. django-csp keeps its own in the same place.
+    return bool(getattr(request, "_csp_nonce", None))
+
+
 def used_csrf_token(request: HttpRequest) -> bool:
     # The value goes back to False once the cookie is set, but the key stays.
     return "CSRF_COOKIE_NEEDS_UPDATE" in request.META

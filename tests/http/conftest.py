@@ -7,6 +7,7 @@ from django.test import AsyncClient, Client
 from django_cachecontract import clock
 from django_cachecontract.http import purging
 from tests.http.site import Site
+from tests.http.standin import StandIn
 
 
 @pytest.fixture
@@ -42,3 +43,30 @@ def skip_ahead(monkeypatch):
     # The engine's idea of when it last did its chores must not stay in the future.
     monkeypatch.setattr("django_cachecontract.units._last_idle", clock.NEVER)
     return skipped.append
+
+
+class Cdn:
+    def __init__(self, site, server, skip_ahead):
+        self.site, self.server, self.skip_ahead = site, server, skip_ahead
+
+    def use(self, name="Fastly", options=None, **edge):
+        """Configure a backend, and get its first purge and that one's repeat out of the way."""
+        self.site.configure(EDGE=self.server.settings(name, **options or {}) | edge)
+        self.settle()
+
+    def settle(self):
+        self.purged()
+        self.skip_ahead(11)
+        self.purged()
+
+    def purged(self):
+        self.server.purged.clear()
+        assert purging.run(time_limit=600) == len(self.server.purged)
+        return set(self.server.purged)
+
+
+@pytest.fixture
+def cdn(site, skip_ahead, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with StandIn() as server:
+        yield Cdn(site, server, skip_ahead)

@@ -1,5 +1,7 @@
 """A site whose views each test supplies. The tenant is in X-Shop, or else in the host's name."""
 
+import re
+
 from django.conf import settings
 from django.http import HttpResponse
 from django.test import override_settings
@@ -76,3 +78,7 @@ def is_private(response):
 def is_public(response):
     found = cache_control(response)
     return "public" in found and int(found["s-maxage"]) > 0 and "private" not in found
+
+
+def tags_of(response):
+    return set(re.split("[ ,]", response.get("Surrogate-Key") or response["Cache-Tag"]))

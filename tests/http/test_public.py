@@ -4,6 +4,7 @@ import random
 import re
 from unittest import mock
 
+import django
 import pytest
 from django.conf.urls.i18n import i18n_patterns
 from django.contrib import messages
@@ -160,6 +161,24 @@ class TestBudget:
         shared, browser, *_ = lifetimes(get())
         assert 0 < browser < shared < 60 - browser
 
+    def test_a_page_that_stays_private_still_keeps_to_it(self, site, get):
+        for given in [
+            {"Cache-Control": "max-age=3600, stale-if-error=3600"},
+            {"Expires": "Fri, 01 Jan 2100 00:00:00 GMT"},
+            {"Last-Modified": "Sat, 01 Jan 2000 00:00:00 GMT"},
+        ]:
+            site.serve(public(site.view("shared", headers=given)))
+            response = get(headers={"Authorization": "Bearer x"})
+            assert is_private(response)
+            found = cache_control(response)
+            assert int(found["max-age"]) + int(found.get("stale-if-error", 0)) < 60
+
+    def test_edge_side_includes_stay_switched_on(self, site, get):
+        view = site.view("plain", headers={"Surrogate-Control": 'max-age=7, content="ESI/1.0"'})
+        for each, said in [(view, "no-store"), (public(view), "max-age=7")]:
+            site.serve(each)
+            assert get()["Surrogate-Control"] == f'{said}, content="ESI/1.0"'
+
     def test_headers_aimed_at_cdns_only_shorten_it(self, site, get):
         given = {"CDN-Cache-Control": "max-age=7", "Surrogate-Control": "max-age=9999"}
         site.serve(public(site.view("shared", headers=given)))
@@ -285,6 +304,15 @@ class TestFallingBack:
         site.serve(lambda request: HttpResponse(b"Yours: " + part(request).content))
         assert is_private(get())
 
+    if django.VERSION >= (6,):  # Not a skip, which CI counts as a failure.
+
+        def test_for_a_nonce(self, site, objection):
+            from django.middleware.csp import get_nonce
+
+            site.middleware(above=["django.middleware.csp.ContentSecurityPolicyMiddleware"])
+            assert objection(site.view("plain")) is None
+            assert objection(lambda r: HttpResponse(f"{site.read()} {get_nonce(r)}")) == "csp nonce"
+
     def test_for_a_stale_read(self, site, objection):
         view = site.view("lenient")
         assert objection(view) is None
@@ -311,6 +339,22 @@ class TestFallingBack:
         response = get()
         assert is_public(response)
         assert re.fullmatch(r"[0-9a-f]{16}(,[0-9a-f]{16})+", response["Cache-Tag"])
+        assert is_public(get(headers={"Host": "north.test", "X-Forwarded-Host": "north.test"}))
+
+    def test_behind_cloudflare_with_no_backend(self, site, objection):
+        assert objection(site.view("plain"), headers={"CF-Ray": "1"}) == "vary"
+
+    def test_for_a_304_whose_page_would_be_private(self, site, get):
+        site.middleware(below=[CONDITIONAL])
+        part = public(site.view("plain"))
+        for view in [
+            lambda request: HttpResponse(b"Yours: " + part(request).content),
+            public(site.view("plain", headers={"CDN-Cache-Control": "no-store"})),
+        ]:
+            site.serve(view)
+            again = get(headers={"If-None-Match": get()["ETag"]})
+            assert again.status_code == 304
+            assert is_private(again)
 
 
 class TestLanguage:
@@ -417,6 +461,7 @@ FASTLY = "django_cachecontract.http.backends.Fastly"
         ({"BACKEND": VARNISH, "OPTIONS": {"urls": ["cache:6091"]}}, "E042", "http://"),
         ({"BACKEND": FASTLY, "OPTIONS": {"service_id": "a", "token": "s3cret x"}}, "E042", "token"),
         ({"BACKEND": FASTLY, "OPTIONS": {"service_id": "a", "token": None}}, "E042", "token"),
+        ({"BACKEND": FASTLY, "OPTIONS": {"service_id": "a", "token": "-a_1"}}, None, ""),
         ({"BACKEND": VARNISH, "OPTIONS": {"URLS": "http://a"}, "MAX_TAG_BYTES": "4000"}, None, ""),
     ],
 )

@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 from django.contrib.auth.models import User
+from django.core.exceptions import SynchronousOnlyOperation
 from django.db import transaction
 from django.http import HttpResponse
 from django.urls import reverse
@@ -23,43 +24,12 @@ from django_cachecontract.stores.database import open_database
 from django_cachecontract.writes.delivery import publish
 from tests.app.models.pages import Leaflet, Poster
 from tests.harness import ProcessDied, die
-from tests.http.site import cache_control, is_private
-from tests.http.standin import TOKEN, StandIn
+from tests.http.site import cache_control, is_private, tags_of
+from tests.http.standin import TOKEN
 
 sqlite = pytest.mark.stacks("sqlite-embedded")
 both = pytest.mark.parametrize("name", ["Fastly", "Cloudflare"])
 public = edge_cache(tenant_in="host")
-
-
-class Cdn:
-    def __init__(self, site, server, skip_ahead):
-        self.site, self.server, self.skip_ahead = site, server, skip_ahead
-
-    def use(self, name="Fastly", options=None, **edge):
-        """Configure a backend, and get its first purge and that one's repeat out of the way."""
-        self.site.configure(EDGE=self.server.settings(name, **options or {}) | edge)
-        self.settle()
-
-    def settle(self):
-        self.purged()
-        self.skip_ahead(11)
-        self.purged()
-
-    def purged(self):
-        self.server.purged.clear()
-        assert purging.run(time_limit=600) == len(self.server.purged)
-        return set(self.server.purged)
-
-
-@pytest.fixture
-def cdn(site, skip_ahead, monkeypatch):
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with StandIn() as server:
-        yield Cdn(site, server, skip_ahead)
-
-
-def tags_of(response):
-    return set(re.split("[ ,]", response.get("Surrogate-Key") or response["Cache-Tag"]))
 
 
 def everything():
@@ -160,6 +130,16 @@ def test_coarse_tags_still_keep_tenants_apart_and_obey_a_key_purge(site, cdn, ge
 
 
 @sqlite
+def test_coarse_tags_need_no_query_on_the_event_loop(site, cdn, get):
+    cdn.use(MAX_TAG_BYTES=200)
+    site.serve(public(site.view("plain", "brief")))
+    with mock.patch.object(tags, "Plan", **{"parameters.side_effect": SynchronousOnlyOperation}):
+        page = tags_of(get())
+    site.north.save()
+    assert cdn.purged() & page
+
+
+@sqlite
 def test_operators_purges_and_switches_reach_the_edge(site, cdn, get):
     cdn.use()
     site.serve(public(site.view("plain")))
@@ -225,7 +205,8 @@ def test_batches_fit_the_api_and_a_failure_loses_none(site, cdn, name):
         cdn.skip_ahead(2)
         late = cdn.purged()
     assert early.isdisjoint(late)
-    assert early | late >= set(map(tags.tag, names))
+    identity = open_database("default")[0].identity
+    assert early | late >= {tags.tag(tags.located(name, identity)) for name in names}
 
 
 @sqlite
@@ -261,6 +242,17 @@ def test_it_waits_as_long_as_a_rate_limit_asks(site, cdn, name):
         assert not cdn.purged()
         cdn.skip_ahead(151)
         assert cdn.purged()
+
+
+@sqlite
+def test_it_waits_for_fastlys_window_only_when_that_is_used_up(site, cdn):
+    cdn.use()
+    for status, waits in [(500, False), (429, True)]:
+        site.north.save()
+        cdn.server.replies.append((status, {"Fastly-RateLimit-Reset": int(time.time()) + 400}, {}))
+        cdn.purged()
+        cdn.skip_ahead(100)
+        assert bool(cdn.purged()) != waits
 
 
 @sqlite

@@ -23,9 +23,10 @@ class Reply(NamedTuple):
     headers: Message
     body: bytes
 
-    def failure(self, who: str, why: object = "") -> PurgeFailed:
+    def failure(self, who: str, why: object = "", until: float | None = None) -> PurgeFailed:
+        """``until`` is a Unix time to wait for, if Retry-After doesn't say."""
         asked = self.headers.get("Retry-After", "")
-        wait = positive_number(asked) or (parse_http_date_safe(asked) or 0) - time.time()
+        wait = positive_number(asked) or (parse_http_date_safe(asked) or until or 0) - time.time()
         return PurgeFailed(f"{who} answered {self.status}. {why}".strip(), max(0, wait))
 
 
@@ -56,7 +57,7 @@ def clean_url(name: str, value: object) -> str:
 
 def clean_word(name: str, value: object) -> str:
     word = str(value or "").strip()
-    if not re.fullmatch(r"\w[\w.~+=-]*", word, re.ASCII):
+    if not re.fullmatch(r"[\w-][\w.~+=-]*", word, re.ASCII):
         raise ValueError(f"{name} is empty, or has a character that it can't have")
     return word
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from urllib.request import Request
 
+from ...conf import positive_number
 from .base import Backend
 from .calls import clean_timeout, clean_url, clean_word, send
 
@@ -36,4 +37,7 @@ class Fastly(Backend):
         }
         reply = send(Request(self.url, body, headers), self.timeout)
         if reply.status != 200:
-            raise reply.failure("Fastly", reply.body[:200].decode(errors="replace"))
+            # Other replies carry this header too.
+            reset = reply.headers.get("Fastly-RateLimit-Reset") if reply.status == 429 else None
+            why = reply.body[:200].decode(errors="replace")
+            raise reply.failure("Fastly", why, positive_number(reset))
