@@ -51,6 +51,9 @@ def overview(query: QueryDict, url_of: UrlOf) -> dict[str, Any]:
         "tiles": _tiles(plotter.whole, contracts),
         "charts": [*charts.of_traffic(plotter), watermark],
         "table": table.build(report, query.get("o", ""), linked),
+        "switches": Counter(filter(None, map(table.switch_of, contracts))).most_common(),
+        "rankings": {"Why reads missed": _misses(plotter.whole)},
+        "facts": _infrastructure(report),
         "owners": len({contract.owner for contract in contracts}),
     }
 
@@ -74,7 +77,12 @@ def contract_page(contract: Contract, query: QueryDict, url_of: UrlOf) -> dict[s
         "tiles": _tiles(whole, [state]),
         "charts": [*charts.of_traffic(plotter, contract.hit_rate_target), watermark],
         "rankings": _rankings(whole),
-        "facts": {"Entries": _entries(label, whole), "Loads and refreshes": _loads(whole)},
+        "facts": {
+            "Entries": _entries(label, whole),
+            "Loads and refreshes": _loads(whole),
+            "Checks against the database": _checks(whole),
+            **_infrastructure(report),
+        },
         "card": cards.card(contract).rows(),
     }
 
@@ -125,15 +133,12 @@ def _common(
             for title, count in seen.items()
             if count > ALERTS_OF_A_KIND
         ],
-        "infrastructure": _infrastructure(report),
     }
 
 
 def _tiles(whole: Figures, contracts: list[health.ContractHealth]) -> list[Tile]:
     totals = whole.totals()
     worst = max(contracts, key=lambda each: each.worst_stale / each.max_stale, default=None)
-    checked = sum(contract.checked for contract in contracts)
-    wrong = sum(contract.wrong for contract in contracts)
     ages = [contract.audit_age for contract in contracts if contract.audit_age is not None]
     staleness = "no stale value was served"
     if worst and (totals.stale or worst.worst_stale):
@@ -151,11 +156,11 @@ def _tiles(whole: Figures, contracts: list[health.ContractHealth]) -> list[Tile]
         ),
         Tile("Worst staleness", wording.duration(worst.worst_stale if worst else 0), staleness),
         Tile(
-            "Latest audit",
-            f"{wrong:,} wrong" if checked else wording.UNKNOWN,
-            f"{checked:,} checked, {wrong:,} wrong, {wording.duration(round(min(ages)))} ago"
+            "Audits",
+            f"{whole['audit_wrong']:,} wrong" if whole["audit_checked"] else wording.UNKNOWN,
+            f"{_audited(whole)}; the latest {wording.duration(round(min(ages)))} ago"
             if ages
-            else "nothing checked yet",
+            else "none has run yet",
         ),
     ]
 
@@ -170,8 +175,9 @@ def _infrastructure(report: health.Report) -> dict[str, list[tuple[str, str]]]:
             facts = [
                 ("Outbox backlog", wording.count(database.backlog, "change")),
                 ("Oldest waiting", wording.duration(database.backlog_age)),
-                ("Watermark age", wording.duration(database.watermark_age)),
             ]
+            if report.redis:
+                facts.append(("Watermark age", wording.duration(database.watermark_age)))
         found[f"Database: {database.alias}"] = facts
     if (redis := report.redis) is None:
         found["Redis"] = [("Mode", "Embedded, with no Redis")]
@@ -196,12 +202,16 @@ def _infrastructure(report: health.Report) -> dict[str, list[tuple[str, str]]]:
     return found
 
 
-def _rankings(whole: Figures) -> dict[str, list[Rank]]:
+def _misses(whole: Figures) -> list[Rank]:
     misses = dict.fromkeys(_USUAL_MISSES, 0) | whole.under("miss:")
     bypasses = {"bypassed": 0} | whole.under("bypass:")
     reasons = {(why.capitalize(), ""): count for why, count in misses.items()} | {
         ("Bypassed", "bypass()" if why == "bypassed" else why): n for why, n in bypasses.items()
     }
+    return _ranks(reasons, len(reasons))
+
+
+def _rankings(whole: Figures) -> dict[str, list[Rank]]:
     writes = {}
     for name, count in whole.under("write:").items():
         table_name, verb, precision = name.rsplit(":", 2)
@@ -211,7 +221,7 @@ def _rankings(whole: Figures) -> dict[str, list[Rank]]:
         digest, _, tenant = name.partition(" ")
         keys[digest, tenant and f"tenant {tenant}"] = count
     return {
-        "Why it missed": _ranks(reasons, len(reasons)),
+        "Why it missed": _misses(whole),
         "Writes that invalidate it": _ranks(writes),
         "Hottest keys": _ranks(keys),
         "Busiest tenants": _ranks({(f"Tenant {t}", ""): n for t, n in whole.tenants.items()}),
@@ -245,7 +255,17 @@ def _loads(whole: Figures) -> list[tuple[str, str]]:
         "Waited for another's load": whole["coalesced"] + whole["lease_waits"],
         "Gave up waiting": whole["wait_timeouts"],
     }
-    if whole["bypass:shadow"]:
-        counts["Shadow: would have hit"] = whole["shadow_hits"]
-        counts["Shadow: would have differed"] = whole["shadow_mismatches"]
     return [(title, f"{count:,}") for title, count in counts.items()]
+
+
+def _checks(whole: Figures) -> list[tuple[str, str]]:
+    facts = [("Audits", _audited(whole))]
+    if fields := whole.under("audit_wrong:"):
+        facts.append(("Fields that differed", ", ".join(sorted(fields))))
+    if (shadow := health.Shadow.of(whole)).reads:
+        facts.append(("Shadow mode", str(shadow)))
+    return facts
+
+
+def _audited(whole: Figures) -> str:
+    return f"{whole['audit_checked']:,} checked, {whole['audit_wrong']:,} wrong"

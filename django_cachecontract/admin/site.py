@@ -6,11 +6,13 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlencode
 
+from django.conf import settings
 from django.contrib import admin, messages
 from django.contrib.admin.models import CHANGE, LogEntry
 from django.contrib.admin.options import get_content_type_for_model
 from django.contrib.admin.utils import quote, unquote
 from django.core.exceptions import PermissionDenied
+from django.db import connections
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.response import TemplateResponse
 from django.urls import URLPattern, path, reverse
@@ -27,7 +29,7 @@ from .controls import CONTROLS, Control
 
 class DashboardAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
     def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return request.user.has_perm("cachecontract.view_dashboard")
+        return not _in_tenant_schema() and request.user.has_perm("cachecontract.view_dashboard")
 
     def has_control_permission(self, request: HttpRequest) -> bool:
         return request.user.has_perm("cachecontract.control_cache")
@@ -141,3 +143,9 @@ def _find(label: str) -> Contract:
         return registry.find(label)
     except LookupError as error:
         raise Http404(str(error)) from error
+
+
+def _in_tenant_schema() -> bool:
+    """Under django-tenants a customer can be a superuser, and the dashboard is all customers'."""
+    public = getattr(settings, "PUBLIC_SCHEMA_NAME", "public")
+    return any(getattr(each, "schema_name", public) != public for each in connections.all())

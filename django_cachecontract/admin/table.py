@@ -102,7 +102,7 @@ def _html(row: Row, url_of: Callable[[str], str]) -> SafeString:
         contract.owner,
         wording.number(contract.reads),
         wording.percent(contract.hit_rate),
-        f"target {wording.percent(target)}" if target else "",
+        contract.shadow or (f"target {wording.percent(target)}" if target else ""),
         f"{contract.hit_rate or 0:.1%}",
         wording.duration(contract.worst_stale),
         wording.duration(contract.max_stale),

@@ -17,6 +17,7 @@ from .probes import DatabaseHealth, RedisHealth
 
 if TYPE_CHECKING:
     from ..http.purging import Status
+    from ..operations.audit import Result
 
 #: Fewer reads than this say nothing about a rate.
 MIN_READS = 200
@@ -165,15 +166,19 @@ def about_worth(contract: Contract, week: Sums, now: float) -> Iterator[Alert]:
         yield _alert("not-earning", contract, message)
 
 
-def about_audit(contract: Contract, checked: int, wrong: int, fields: list[str]) -> Iterator[Alert]:
+def about_audits(contract: Contract, latest: Result | None, recent: Figures) -> Iterator[Alert]:
+    """An audit repairs what it finds, so the next must not clear the alert before it is seen."""
+    checked, wrong = recent["audit_checked"], recent["audit_wrong"]
+    fields = sorted(recent.under("audit_wrong:"))
+    if latest and latest.wrong:
+        checked, wrong, fields = latest.checked, latest.wrong, list(latest.fields)
     if wrong:
-        where = f", in {', '.join(fields)}" if fields else ""
-        message = f"{checked:,} checked, {wrong:,} wrong{where}. Those were repaired."
-        yield _alert("audit-failure", contract, message)
+        message = f"{checked:,} checked, {wrong:,} wrong, in {', '.join(fields)}."
+        yield _alert("audit-failure", contract, f"{message} Those were repaired.")
 
 
-def about_database(database: DatabaseHealth, idle_for: float) -> Iterator[Alert]:
-    """``idle_for`` is the time since anybody read from the cache."""
+def about_database(database: DatabaseHealth, idle_for: float, bound: float) -> Iterator[Alert]:
+    """``idle_for`` is the time since the last read, and ``bound`` the tightest of recent reads."""
     if database.error:
         yield _alert(
             "database-unreachable",
@@ -181,9 +186,9 @@ def about_database(database: DatabaseHealth, idle_for: float) -> Iterator[Alert]
             f"The database {database.alias!r} raised {database.error}.",
         )
     age = database.backlog_age or 0
-    # Without Celery, a quiet site's last changes wait for its next reader, and harm nobody.
-    ignored_for = age if database.backlog >= STUCK_BACKLOG else age - idle_for
-    if ignored_for > STUCK_SECONDS:
+    # Without Celery, changes wait for a reader whose bound calls for a drain, and harm nobody.
+    was_ignored = age - idle_for > max(STUCK_SECONDS, bound)
+    if was_ignored or (database.backlog >= STUCK_BACKLOG and age > STUCK_SECONDS):
         message = (
             f"The outbox of {database.alias!r} holds {wording.count(database.backlog, 'change')}, "
             f"the oldest from {wording.duration(age)} ago."

@@ -18,7 +18,7 @@ from ..models.statistics import RaisedAlert
 from ..operations import audit
 from ..operations.databases import aliases
 from ..signals import alert_cleared, alert_raised
-from . import alerts, history, periods, probes, statistics, storage
+from . import alerts, history, periods, probes, statistics, storage, wording
 from .alerts import LEVELS, Alert
 from .figures import PROJECT, Figures, Totals
 from .history import Sums
@@ -27,6 +27,23 @@ from .probes import DatabaseHealth, RedisHealth
 
 logger = logging.getLogger("django_cachecontract")
 _LOG_LEVELS = {"critical": logging.ERROR, "warning": logging.WARNING, "advice": logging.WARNING}
+
+
+@dataclass(frozen=True)
+class Shadow:
+    """What the cache would have done with the reads that were made in shadow mode."""
+
+    reads: int
+    hits: int
+    mismatches: int
+
+    @classmethod
+    def of(cls, figures: Figures) -> Shadow:
+        return cls(figures["bypass:shadow"], figures["shadow_hits"], figures["shadow_mismatches"])
+
+    def __str__(self) -> str:
+        rate = wording.percent(self.hits / self.reads if self.reads else 0)
+        return f"{rate} of {self.reads:,} would have hit, {self.mismatches:,} differed"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +66,8 @@ class ContractHealth:
     max_stale: float
     #: Hits times the mean time that the database took per key.
     seconds_saved: float
+    #: None unless it is in shadow mode.
+    shadow: Shadow | None
     #: From the latest audit.
     checked: int
     wrong: int
@@ -77,6 +96,7 @@ class _Records:
     before: dict[str, Sums] = field(default_factory=dict)
     week: dict[str, Sums] = field(default_factory=dict)
     shown: dict[str, Sums] = field(default_factory=dict)
+    shadowed: dict[str, Figures] = field(default_factory=dict)
     audits: dict[str, audit.Result] = field(default_factory=dict)
     switches: dict[str, tuple[str, int]] = field(default_factory=dict)
     idle_for: float = float("inf")
@@ -99,22 +119,22 @@ def _report(period: Period) -> Report:
         databases[home] = DatabaseHealth(alias=home, error=type(error).__name__)
 
     found: list[Alert] = []
+    contracts = registry.contracts()
+    in_use = {label for label, recent in records.recent.items() if recent.totals().attempts}
+    bound = min((contracts[label].max_stale for label in in_use & contracts.keys()), default=0)
     for database in databases.values():
-        found += alerts.about_database(database, records.idle_for)
+        found += alerts.about_database(database, records.idle_for, bound)
     if redis:
         found += alerts.about_redis(redis, records.recent.get(PROJECT, Figures()))
     purges = None
     with suppress(db.Error):  # That database has an alert of its own.
         if purges := purging.status():
             found += alerts.about_purges(purges)
-    contracts = registry.contracts()
     for label, contract in contracts.items():
-        if recent := records.recent.get(label):
-            found += alerts.about_traffic(contract, recent, records.before.get(label, Sums()))
-        if week := records.week.get(label):
-            found += alerts.about_worth(contract, week, now)
-        if last := records.audits.get(label):
-            found += alerts.about_audit(contract, last.checked, last.wrong, list(last.fields))
+        recent = records.recent.get(label, Figures())
+        found += alerts.about_traffic(contract, recent, records.before.get(label, Sums()))
+        found += alerts.about_worth(contract, records.week.get(label, Sums()), now)
+        found += alerts.about_audits(contract, records.audits.get(label), recent)
     return Report(
         healthy=all(alert.level == "advice" for alert in found),
         period=period.name,
@@ -131,11 +151,15 @@ def _read_records(period: Period, now: float) -> _Records:
     reading = [t for t, f in history.series(PROJECT, QUARTER, now).items() if f.totals().attempts]
     with storage.bookkeeping():
         switches = storage.rows(Switch).values_list("contract", "mode", "percent")
+        in_shadow = [label for label, mode, _ in switches if mode == Switch.Mode.SHADOW]
+        if Switch.ALL in in_shadow:
+            in_shadow = list(registry.contracts())
         return _Records(
             recent=history.by_contract(RECENT.span, since),
             before=history.sums(HOUR, now, before=since),
             week=week,
             shown=week if period is WEEK else history.sums(period, now),
+            shadowed=history.by_contract(period.span, period.starts(now)[0], in_shadow),
             audits=audit.latest(),
             switches={label: (mode, percent) for label, mode, percent in switches},
             idle_for=now - max(reading, default=float("-inf")),
@@ -147,11 +171,12 @@ def _describe(contract: Contract, records: _Records) -> ContractHealth:
     totals: Totals = records.shown.get(label, Sums()).totals
     cost = totals.seconds_per_key or records.week.get(label, Sums()).totals.seconds_per_key or 0
     chosen = [records.switches.get(name, ("on", 100)) for name in (Switch.ALL, label)]
-    last_audit = records.audits.get(label)
+    modes, last_audit = {mode for mode, _ in chosen}, records.audits.get(label)
+    mode = next(mode for mode in ("off", "shadow", "on") if mode in modes)
     return ContractHealth(
         label=label,
         owner=contract.owner,
-        mode=next((m for m in ("off", "shadow") if any(m == mode for mode, _ in chosen)), "on"),
+        mode=mode,
         percent=min(percent for _, percent in chosen),
         reads=totals.reads,
         hits=totals.hits,
@@ -163,6 +188,7 @@ def _describe(contract: Contract, records: _Records) -> ContractHealth:
         worst_stale=totals.worst_stale,
         max_stale=contract.max_stale,
         seconds_saved=totals.hits * cost,
+        shadow=Shadow.of(records.shadowed.get(label, Figures())) if mode == "shadow" else None,
         checked=last_audit.checked if last_audit else 0,
         wrong=last_audit.wrong if last_audit else 0,
         audit_age=max(0, periods.now() - last_audit.when.timestamp()) if last_audit else None,

@@ -120,10 +120,12 @@ def series(label: str, period: Period, now: float) -> dict[int, Figures]:
         }
 
 
-def by_contract(span: int, since: int = 0) -> dict[str, Figures]:
+def by_contract(span: int, since: int = 0, only: list[str] | None = None) -> dict[str, Figures]:
     """Every contract's counts and peaks in full. For a few buckets each: ``sums`` is for many."""
     found: defaultdict[str, Figures] = defaultdict(Figures)
     buckets = storage.rows(Bucket).filter(span=span, start__gte=since)
+    if only is not None:
+        buckets = buckets.filter(contract__in=only)
     with storage.bookkeeping():
         for label, text in buckets.values_list("contract", "figures"):
             part = figures.decode(text)

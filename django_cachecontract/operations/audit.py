@@ -30,6 +30,7 @@ from ..declarations.terms import Contract
 from ..models.audits import Audit
 from ..reads.binding import Access
 from ..reads.sources import Request
+from ..stores import counters
 from ..stores.catalog import MAX_AGE
 from ..stores.database import Database, databases, open_database
 from ..stores.link import RedisUnavailable
@@ -229,6 +230,10 @@ def _begin(labels: list[str]) -> dict[str, int]:
 
 def _record(tallies: dict[str, _Tally]) -> None:
     for label, tally in tallies.items():
+        # The row below lasts until the next audit. The statistics keep a finding for a week.
+        counted = counters.of(label).events
+        counted.update(audit_checked=tally.checked, audit_wrong=tally.wrong)
+        counted.update(f"audit_wrong:{name}" for name in tally.fields)
         if tally.wrong:
             contract = registry.contracts()[label]
             logger.error(

@@ -1,7 +1,10 @@
 import re
+from unittest import mock
 
 import pytest
 from django.contrib.admin.models import LogEntry
+from django.contrib.auth.models import User
+from django.db import connections
 from django.test import Client
 from django.utils.html import strip_tags
 
@@ -9,8 +12,9 @@ from django_cachecontract.declarations import registry
 from django_cachecontract.http import purging
 from django_cachecontract.http.backends.base import Backend, PurgeFailed
 from django_cachecontract.models import Switch
+from django_cachecontract.monitoring import statistics
 from django_cachecontract.monitoring.periods import PERIODS
-from django_cachecontract.operations import controls
+from django_cachecontract.operations import audit, controls
 from tests.harness import loads
 from tests.harness.factories import ShopFactory
 from tests.monitoring.helpers import (
@@ -55,6 +59,14 @@ def test_looking_and_controlling_each_take_a_permission(staff):
     assert not Switch.objects.exists()
 
 
+def test_a_superuser_of_one_schema_gets_no_dashboard(operator):
+    User.objects.update(is_superuser=True)
+    for schema, status in [("public", 200), ("customer", 403)]:
+        with mock.patch.object(connections["default"], "schema_name", schema, create=True):
+            assert operator.get(OVERVIEW).status_code == status
+            assert confirm(operator, "purge").status_code == status
+
+
 @pytest.mark.stacks("sqlite-embedded", "postgres-redis", "mariadb-redis")
 def test_the_pages_show_what_happened(stack, operator):
     stack.connect("default", ATOMIC_REQUESTS=True)
@@ -69,6 +81,7 @@ def test_the_pages_show_what_happened(stack, operator):
         overview = operator.get(OVERVIEW, {"period": period})
         assert f"{LABEL} &lt;b&gt;metering&lt;/b&gt; 10 70% target 90%" in text_of(overview)
         assert "1 alert to act on" in overview.text
+        assert "Why reads missed Cold 1 Invalidated 1" in text_of(overview)
         assert "<b>metering" not in overview.text
     page = text_of(operator.get(PAGE))
     for expected in [
@@ -84,6 +97,25 @@ def test_the_pages_show_what_happened(stack, operator):
         assert expected in page
     assert ("Keys in Redis, estimated 1 " in page) == bool(stack.redis)
     assert gauge.serial not in page
+
+
+def test_what_an_audit_found_is_still_shown_after_the_next(stack, operator, skip_ahead):
+    gauge = make_gauge()
+    read(gauge)
+    stack.raw_connection().execute("UPDATE app_gauge SET reading = 12345")
+    for _ in range(2):
+        audit.run(LABEL)
+        read(gauge)
+    statistics.catch_up()
+    skip_ahead(86_400)
+    assert "2 checked, 1 wrong" in text_of(operator.get(OVERVIEW, {"period": "week"}))
+    page = text_of(operator.get(PAGE, {"period": "week"}))
+    assert "2 checked, 1 wrong Fields that differed reading" in page
+
+
+def test_the_verdict_says_what_is_switched(operator):
+    confirm(operator, "disable")
+    assert "Healthy Disabled: 1 contract " in text_of(confirm(operator, "enable", None))
 
 
 def test_a_chart_is_drawn_to_scale(operator):

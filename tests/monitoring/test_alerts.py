@@ -134,13 +134,29 @@ def test_a_hidden_outage_is_announced_while_the_database_is_really_down(stack, p
 
 
 @one_stack
-def test_an_audit_failure(stack):
+def test_an_audit_failure_outlasts_the_next_audit(stack, skip_ahead):
     read(make_gauge())
     stack.raw_connection().execute("UPDATE app_gauge SET reading = 12345")
     audit.run(LABEL)
     [alert] = health.report().alerts
     assert (alert.kind, alert.level) == ("audit-failure", "critical")
     assert alert.message.startswith("1 checked, 1 wrong, in reading")
+
+    assert audit.run(LABEL)[LABEL].wrong == 0
+    assert health.report().alerts == [alert]
+    skip_ahead(400)
+    assert kinds() == []
+
+
+@with_redis
+def test_a_backlog_within_the_readers_bound_is_not_a_stuck_drain(stack):
+    draining.drain()
+    make_gauge()
+    Outbox.objects.update(created=Now() - timedelta(seconds=140))
+    add_sample(GOOD)
+    assert kinds() == []
+    add_sample(GOOD, label="shop.Product.by_id")
+    assert kinds() == ["stuck-drain"]
 
 
 def test_a_drain_is_stuck_only_if_readers_left_the_backlog_there(stack):

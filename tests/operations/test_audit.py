@@ -163,7 +163,9 @@ def test_the_sample_is_bounded_and_other_bytes_are_ignored(stack, essay, caplog)
         client.set(key, client.get(key)[:-1] + b"?", keepttl=True)
     assert "No live entry" in command("audit")
     stack.redis.kill()
-    assert "No live entry" in command("audit")
+    with mock.patch("django_cachecontract.clock.sleep") as sleep:
+        assert "Redis is out of reach" in command("audit")
+    sleep.assert_called_with(5)
     assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
 
 

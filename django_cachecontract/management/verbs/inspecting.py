@@ -8,11 +8,10 @@ from collections.abc import Iterator
 import msgspec
 from django.core.management.base import CommandError
 
-from ...monitoring import health
+from ...monitoring import health, probes
 from ...monitoring.wording import count, duration, percent
 from ...operations import audit, cards
 from ...operations.arguments import find_contract, find_contracts
-from ...stores.link import link
 from .base import Verb, add_contract, seconds, whole_number
 
 #: Seconds. Without Redis, only the processes that hold the entries can check them.
@@ -72,6 +71,9 @@ def _contracts(report: health.Report) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         yield "  ".join(map(str.ljust, row, widths)).rstrip()
+    for contract in report.contracts:
+        if contract.shadow:
+            yield f"{contract.label} in shadow mode: {contract.shadow}."
 
 
 class Audit(Verb):
@@ -90,8 +92,10 @@ class Audit(Verb):
         )
 
     def run(self, contract: str | None, sample: int, wait: float | None, **options: object) -> None:
+        if (redis := probes.probe_redis()) and redis.error:
+            self.say("Redis is out of reach, so only the processes' own memory is audited.")
         if wait is None:
-            wait = 0 if link() else EMBEDDED_WAIT
+            wait = 0 if redis and not redis.error else EMBEDDED_WAIT
         results = audit.run(contract, sample=sample, wait=wait)
         for label, result in results.items():
             line = f"{label}: {result.checked} checked, {result.wrong} wrong"
