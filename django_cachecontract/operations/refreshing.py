@@ -6,39 +6,40 @@ the task can't, as without Redis, the process reloads them itself between reques
 
 from __future__ import annotations
 
-import logging
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 
+from django import db
+
 from .. import clock
 from ..conf import on_reset
-from ..context import detached, next_ticket
+from ..context import next_ticket
 from ..declarations import registry
-from ..declarations.plans import Key
 from ..declarations.terms import Contract
-from ..reads.binding import ON, SHADOW
-from ..reads.reader import reader_for
+from ..reads.binding import ON, SHADOW, Access
 from ..stores.catalog import MAX_AGE
 from ..stores.database import Database
 from ..stores.ledger import Ledger
 from ..stores.link import RedisUnavailable, link
+from ..stores.memory import Entry
 from ..stores.transactions import Transaction
 from . import keyspace, sampling
 from .databases import on_each
+from .reloading import EVEN_IF_IN_MEMORY, outwait_leases, reload, report
 from .sampling import Specimen
-
-logger = logging.getLogger("django_cachecontract")
 
 #: An entry is hot for ``HOT_SECONDS`` after one process had ``HOT_HITS`` between two looks.
 HOT_HITS, HOT_SECONDS, LOOK_SECONDS = 3, 60, 5.0
-#: Per contract.
+#: In one look, and in a contract's list.
 MAX_HOT = 1_000
 #: Entries are reloaded this many seconds before they expire, or at half their ``ttl``.
 LEAD = 15.0
 #: The most that a process spends on reloading for itself, at each look.
 OWN_SECONDS = 0.05
+#: Keys per query.
+BATCH = 100
 
 
 def contracts() -> dict[str, Contract]:
@@ -73,19 +74,39 @@ def note_hot_entries(**kwargs: object) -> None:
     look.due = clock.now() + LOOK_SECONDS
     listed: defaultdict[tuple[Ledger, Contract], list[bytes]] = defaultdict(list)
     own = []
-    for specimen in _hot_specimens(look):
-        access, transaction = specimen.open()
-        if transaction.is_open or not specimen.belongs_to(access):
+    for access, transaction, specimens in _by_tenant(_hot_specimens(look)):
+        if transaction.is_open:
             continue
-        ledger = access.follower.ledger
-        if ledger and access.follower.stamp.position and access.origin(specimen.key):
-            listed[ledger, specimen.contract].append(access.redis_key(specimen.key_id))
+        contract, ledger = access.binding.contract, access.follower.ledger
+        if ledger and access.follower.stamp.position and contract.may_store_keys:
+            listed[ledger, contract] += [access.redis_key(each.key_id) for each in specimens]
         else:
-            own.append(specimen)
+            own += [each for each in specimens if _needs_reloading(each, access)]
     with suppress(RedisUnavailable):
         for (ledger, contract), keys in listed.items():
             _list(ledger, contract, keys)
     _reload(own, clock.now() + OWN_SECONDS)
+
+
+def _by_tenant(
+    specimens: Iterable[Specimen],
+) -> Iterator[tuple[Access, Transaction, list[Specimen]]]:
+    """Each contract's and tenant's, without those that this process doesn't cache."""
+    groups: defaultdict[tuple[Contract, object], list[Specimen]] = defaultdict(list)
+    for specimen in specimens:
+        groups[specimen.contract, specimen.tenant].append(specimen)
+    for group in groups.values():
+        access, transaction = group[0].open()
+        ours = [each for each in group if each.belongs_to(access)]
+        if ours and access.mode in (ON, SHADOW):
+            yield access, transaction, ours
+
+
+def _needs_reloading(specimen: Specimen, access: Access) -> bool:
+    entry = specimen.found
+    assert isinstance(entry, Entry)
+    is_ending = clock.now() + _lead(specimen.contract) >= entry.refresh_at
+    return is_ending or not specimen.is_served(access)
 
 
 def _hot_specimens(look: _Look) -> list[Specimen]:
@@ -143,31 +164,40 @@ def _due(database: Database, contract: Contract) -> list[Specimen]:
     fine = keyspace.valid_entries(database.follower, hot, _lead(contract))
     # An invalidated entry stays until it expires, and still knows its key.
     keys = [] if fine is None else [key for key in hot if key not in fine]
+    outwait_leases()
     blobs = keyspace.send(ledger.link, [("GET", key) for key in keys], strict=False)
     found = (sampling.from_blob(contract, *pair) for pair in zip(keys, blobs, strict=True))
     return [specimen for specimen in found if specimen]
 
 
 def _reload(specimens: Iterable[Specimen], deadline: float) -> int:
-    batches: defaultdict[tuple[Contract, object], list[Specimen]] = defaultdict(list)
-    for specimen in specimens:
-        batches[specimen.contract, specimen.tenant].append(specimen)
     count = 0
-    for (contract, tenant), batch in batches.items():
+    for _, _, group in _by_tenant(specimens):
+        contract, errors = group[0].contract, []
+        # A loader makes a query for each key, and the deadline is looked at between queries.
+        size = 1 if getattr(contract, "loader", None) else BATCH
+        for start in range(0, len(group), size):
+            if clock.now() > deadline:
+                break
+            batch = group[start : start + size]
+            failed = _reload_batch(batch)
+            count += len(batch) - len(failed)
+            errors += failed
+        report(contract, errors)
         if clock.now() > deadline:
             break
-        access = batch[0].open()[0]
-        keys: list[Key] = [each.key for each in batch if each.belongs_to(access)]
-        if access.mode not in (ON, SHADOW):
-            continue
-        try:
-            with detached(tenant):
-                # What isn't in this process's memory is only fetched, and its age judged after.
-                for _ in range(2):
-                    reader_for(contract).refresh(keys, _lead(contract))
-        except Exception as error:
-            access.counts.events["refresh_failed"] += len(keys)
-            logger.warning("%s wasn't refreshed: %s.", contract.label, type(error).__name__)
-        else:
-            count += len(keys)
     return count
+
+
+def _reload_batch(batch: list[Specimen]) -> list[Exception]:
+    contract, tenant, keys = batch[0].contract, batch[0].tenant, [each.key for each in batch]
+    try:
+        failed = reload(contract, tenant, keys, EVEN_IF_IN_MEMORY)
+        if not isinstance(batch[0].found, Entry):
+            # What wasn't in this process's memory was only fetched, and its age is judged now.
+            failed |= reload(
+                contract, tenant, [k for k in keys if k not in failed], _lead(contract)
+            )
+    except db.Error as error:
+        return [error] * len(keys)
+    return list(failed.values())

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from cachebox import LRUCache
@@ -15,15 +17,20 @@ from ..context import detached, next_ticket
 from ..declarations.model_terms import ModelContract
 from ..declarations.plans import Key, rows_of
 from ..declarations.tables import table_name
+from ..exceptions import InvalidKey
 from ..reads.binding import ON, SHADOW
 from ..reads.reader import reader_for
 from ..stores.catalog import LISTING_DELAY
 from ..stores.database import Database
 from ..stores.link import link
 from ..stores.transactions import Transaction
+from . import keyspace
 from .arguments import ContractReference, find_contracts, find_tenant
 from .databases import OperationFailed, on_each
+from .reloading import EVEN_IF_IN_MEMORY, outwait_leases, reload, report
 from .sampling import can_reload
+
+logger = logging.getLogger("django_cachecontract")
 
 #: Keys per second, and per query.
 RATE, BATCH = 1_000, 200
@@ -50,20 +57,31 @@ def warm(
     limit: int | None = None,
     progress: Callable[[int], object] = lambda rows: None,
 ) -> int:
-    """Load the keys that aren't cached. Returns how many are now. ``progress`` counts rows."""
-    if rate <= 0 or (limit is not None and limit < 1):
+    """Load the keys that Redis lacks. Returns how many it has now. ``progress`` counts rows."""
+    if not rate > 0 or (limit is not None and limit < 1):
         raise ValueError("The rate and the limit must be positive.")
-    warmed, size = 0, max(1, min(BATCH, int(rate)))
-    for rows in sources(contract, tenant):
-        for tenant_id, keys in _keys(contract, rows, progress):
-            for start in range(0, len(keys), size):
-                batch = keys[start : start + size][: limit and limit - warmed]
-                began = clock.now()
-                if _fill(contract, tenant_id, batch):
-                    warmed += len(batch)
-                    if warmed == limit:
-                        return warmed
-                    clock.sleep(max(0, began + len(batch) / rate - clock.now()))
+    warmed = tried = 0
+    failure, deadline = None, clock.now() + contract.ttl
+    for tenant_id, keys in _batches(contract, tenant, int(max(1, min(BATCH, rate))), progress):
+        began, keys = clock.now(), keys[: limit and limit - tried]
+        if began >= deadline:
+            message = "%s: warming stopped, since its first entries have expired. Raise the rate."
+            logger.warning(message, contract.label)
+            break
+        if (missing := _missing(contract, tenant_id, keys)) is None:
+            continue
+        warmed, tried = warmed + len(keys), tried + len(keys)
+        if missing:
+            outwait_leases()
+            errors = list(reload(contract, tenant_id, missing, EVEN_IF_IN_MEMORY).values())
+            report(contract, errors)
+            failure = errors[0] if errors else failure
+            warmed -= len(_missing(contract, tenant_id, missing) or ())
+            clock.sleep(max(0, began + len(missing) / rate - clock.now()))
+        if tried == limit:
+            break
+    if failure and not warmed:
+        raise failure
     return warmed
 
 
@@ -86,39 +104,44 @@ def sources(contract: ModelContract, tenant: object = None) -> list[QuerySet[Any
     return [rows.using(alias) for alias, found in on_each(has_table).items() if found]
 
 
-def _keys(
-    contract: ModelContract, rows: QuerySet[Any], progress: Callable[[int], object]
+def _batches(
+    contract: ModelContract, tenant: object, size: int, progress: Callable[[int], object]
 ) -> Iterator[tuple[object, list[Key]]]:
-    """Keys by tenant, a page of rows at a time, so that no cursor or lock is held between."""
+    """Keys with their tenant. Rows are read by the page, so no cursor or lock is held between."""
     whose = [contract.tenant_lookup] if contract.scoped else []
     parts = [part.field.attname for part in contract.key_fields]
-    every = rows.order_by("-pk").values_list("pk", *whose, *parts)
-    seen: LRUCache[tuple[Any, ...], bool] = LRUCache(_REMEMBERED_KEYS)
-    page = list(every[:_PAGE_ROWS])
-    while page:
-        by_tenant: defaultdict[object, list[Key]] = defaultdict(list)
-        for row in page:
-            if not seen.insert(row[1:], True) and not (whose and row[1] is None):
-                by_tenant[row[1] if whose else None].append(row[1 + len(whose) :])
-        yield from by_tenant.items()
-        progress(len(page))
-        page = list(every.filter(pk__lt=page[-1][0])[:_PAGE_ROWS])
+    for rows in sources(contract, tenant):
+        every = rows.order_by("-pk").values_list("pk", *whose, *parts)
+        seen: LRUCache[tuple[Any, ...], bool] = LRUCache(_REMEMBERED_KEYS)
+        page = list(every[:_PAGE_ROWS])
+        while page:
+            by_tenant: defaultdict[object, list[Key]] = defaultdict(list)
+            for row in page:
+                if not seen.insert(row[1:], True) and not (whose and row[1] is None):
+                    with suppress(InvalidKey):  # Such as overlong text, which no read can ask for.
+                        key = contract.identify((row[1 + len(whose) :],))[0]
+                        by_tenant[row[1] if whose else None].append(key)
+            for tenant_id, keys in by_tenant.items():
+                for start in range(0, len(keys), size):
+                    yield tenant_id, (batch := keys[start : start + size])
+                    progress(len(batch))
+            progress(len(page) - sum(map(len, by_tenant.values())))
+            page = list(every.filter(pk__lt=page[-1][0])[:_PAGE_ROWS])
 
 
-def _fill(contract: ModelContract, tenant_id: object, keys: list[Key]) -> bool:
-    """False for a tenant that a switch keeps away from the cache."""
-    reader = reader_for(contract)
+def _missing(contract: ModelContract, tenant_id: object, keys: list[Key]) -> list[Key] | None:
+    """The keys that Redis lacks. None for a tenant that a switch keeps away from the cache."""
     for _ in range(3):
         with detached(tenant_id):
-            access, transaction = reader.access()
-            if access.mode in ("disabled", "canary"):
-                return False
-            database = access.binding.database
-            if access.mode in (ON, SHADOW):
-                reader.refresh(keys, within=0)
-                database.prove(transaction, next_ticket(), contract.max_stale)
-                if database.follower.stamp.position:
-                    return True
+            access, transaction = reader_for(contract).access()
+        if access.mode in ("disabled", "canary"):
+            return None
+        database = access.binding.database
+        if access.mode in (ON, SHADOW):
+            database.prove(transaction, next_ticket(), contract.max_stale)
+            wanted = {access.redis_key(contract.identify((key,))[1]): key for key in keys}
+            if (held := keyspace.valid_entries(access.follower, list(wanted))) is not None:
+                return [key for name, key in wanted.items() if name not in held]
         clock.sleep(LISTING_DELAY)  # A contract that was listed just now caches after this.
         database.refresh(transaction, 0)
     why = "Redis is out of reach" if access.mode in (ON, SHADOW) else access.mode

@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 from django.core.management import CommandError
+from django.db import OperationalError, connection
 from django.test import override_settings
 
 from django_cachecontract import clock, tasks
@@ -13,13 +14,23 @@ from django_cachecontract.operations import refreshing, warming
 from testproject.shop.models import Shop
 from tests.app.models.catalog import Pair
 from tests.app.models.operations import Essay
+from tests.app.models.resilience import Spare
 from tests.harness import loads, wait_until
 from tests.harness.factories import ShopFactory
-from tests.operations.helpers import between_requests, command, is_cached, read, redis_bytes, warm
+from tests.operations.helpers import (
+    between_requests,
+    command,
+    events,
+    is_cached,
+    read,
+    redis_bytes,
+    warm,
+)
+from tests.resilience.shapes import spares
 
 with_redis = pytest.mark.stacks("sqlite-redis", "postgres-redis", "mariadb-redis")
 on_postgres = pytest.mark.stacks("postgres-redis")
-ROW, HOT = "app.Essay.by_id", "app.Essay.hot"
+ROW, HOT, HOT_VALUE = "app.Essay.by_id", "app.Essay.hot", "app.Spare.hot"
 
 
 def essays(count, shop=None):
@@ -30,6 +41,28 @@ def essays(count, shop=None):
 
 def cached(label, keys):
     return [is_cached(label, *key) for key in keys]
+
+
+def is_in_redis(stack, label):
+    return bool(stack.redis.client().keys(f"*{label}:*"))
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """Sleeping moves the clock, and takes no time."""
+    slept, now = [], clock.now
+    monkeypatch.setattr(clock, "sleep", slept.append)
+    monkeypatch.setattr(clock, "now", lambda: now() + sum(slept))
+    return slept
+
+
+def failing_on(topic, error):
+    def fail(execute, sql, params, *args):
+        if topic in (params or ()):
+            raise error
+        return execute(sql, params, *args)
+
+    return connection.execute_wrapper(fail)
 
 
 @with_redis
@@ -57,7 +90,8 @@ def test_warming_one_tenant_takes_batches_at_the_given_rate(stack):
     with loads() as seen, mock.patch.object(clock, "sleep") as sleep:
         with mock.patch.object(clock, "now", return_value=clock.now()):
             command("warm", ROW, "--tenant", mine[0][0], "--rate", 100)
-    assert [call.args[0] for call in sleep.call_args_list] == pytest.approx([1, 1, 0.5])
+    pauses = [call.args[0] for call in sleep.call_args_list if call.args[0] > 0.1]
+    assert pauses == pytest.approx([1, 1, 0.5])
     assert len(seen) == 2 + 3  # Pages of keys, then loads.
     assert cached(ROW, [mine[0], mine[-1], *theirs]) == [True, True, False, False]
 
@@ -74,7 +108,12 @@ def test_a_limit_keeps_the_newest_and_a_switch_is_obeyed(stack):
 @on_postgres
 def test_an_interrupted_warm_up_resumes_without_loading_again(stack):
     keys = sorted(essays(4))
-    with mock.patch.object(clock, "sleep", lambda seconds: signal.raise_signal(signal.SIGINT)):
+
+    def interrupt(seconds):
+        if is_in_redis(stack, ROW):
+            signal.raise_signal(signal.SIGINT)
+
+    with mock.patch.object(clock, "sleep", interrupt):
         with pytest.raises(CommandError, match="Interrupted") as raised:
             command("warm", ROW, "--rate", 2)
     assert raised.value.returncode == 130
@@ -83,6 +122,70 @@ def test_an_interrupted_warm_up_resumes_without_loading_again(stack):
         command("warm", ROW, "--limit", 2)
     assert len(seen) == 1  # The page of keys.
     assert cached(ROW, keys) == [False, False, True, True]
+
+
+@on_postgres
+def test_a_worker_that_has_the_entries_in_memory_refills_a_flushed_redis(stack):
+    keys = essays(3)
+    tasks.drain_outbox()
+    assert tasks.warm(ROW) == 3
+    stack.redis.flush()
+    assert tasks.warm(ROW) == 3
+    assert stack.process().call(cached, ROW, keys) == [True] * 3
+
+
+@on_postgres
+def test_what_is_cached_already_isnt_held_to_the_rate(stack, pauses):
+    essays(3)
+    assert tasks.warm(ROW) == 3
+    pauses.clear()
+    with loads() as seen:
+        assert tasks.warm(ROW, rate=0.1) == 3
+    assert (len(seen), pauses) == (2, [])  # Pages of keys.
+
+
+@on_postgres
+def test_what_redis_didnt_take_isnt_called_warm(stack):
+    shop = ShopFactory()
+    Spare.objects.create(shop=shop, code="small")
+    Spare.objects.create(shop=shop, code="large", name="x" * 200)
+    assert tasks.warm("app.Spare.small") == 1
+
+
+@on_postgres
+def test_a_key_that_cant_be_loaded_doesnt_stop_the_others(stack, caplog):
+    essays(3)
+    with failing_on("topic 1", ValueError("a secret")):
+        assert tasks.warm("app.Essay.length") == 2
+    assert "app.Essay.length" in caplog.text
+    assert "secret" not in caplog.text
+    assert events("app.Essay.length")["refresh_failed"] == 1
+
+
+@on_postgres
+def test_warming_stops_if_the_database_fails_or_no_key_loads(stack):
+    essays(1)
+    with failing_on("topic 0", ValueError()), pytest.raises(ValueError):
+        tasks.warm("app.Essay.length")
+    essays(2)
+    with failing_on("topic 0", OperationalError()), pytest.raises(OperationalError):
+        tasks.warm("app.Essay.length")
+
+
+@on_postgres
+def test_warming_stops_when_its_first_entries_expire(stack, pauses, caplog):
+    essays(10)
+    assert tasks.warm(ROW, rate=1 / 100) == 3  # The ttl is 300 seconds.
+    assert "rate" in caplog.text
+
+
+@on_postgres
+def test_progress_moves_with_each_batch_and_adds_up_to_the_rows(stack, pauses):
+    essays(7)
+    for label, expected in [(ROW, [2, 2, 2, 1]), ("app.Essay.length", [2, 1, 4])]:
+        steps = []
+        warming.warm(*warming.chosen(label), rate=2, progress=steps.append)
+        assert [step for step in steps if step] == expected
 
 
 class DatabasePerTenant:
@@ -113,11 +216,11 @@ def test_warming_with_redis_down_says_so(stack):
         command("drain")
 
 
-def make_hot(*keys):
+def make_hot(*keys, label=HOT):
     for key in keys:
-        warm(HOT, *key)
+        warm(label, *key)
         for _ in range(refreshing.HOT_HITS):
-            read(HOT, *key)
+            read(label, *key)
     refreshing._last_look().due = 0
     between_requests()
 
@@ -151,6 +254,45 @@ def test_the_task_reloads_hot_keys_before_they_expire(stack):
     client.expire(entry, int(refreshing.LEAD) - 1)
     assert tasks.refresh_ahead() == 1
     assert client.ttl(entry) > 200
+
+
+@on_postgres
+def test_a_hot_key_that_cant_be_loaded_doesnt_stop_the_others(stack):
+    keys = [(row.shop_id, row.pk) for row in spares(ShopFactory(), 3)]
+    stack.process().call(make_hot, *keys, label=HOT_VALUE)
+    Spare.objects.update(name="new")
+    Spare.objects.filter(pk=keys[1][1]).delete()
+    assert tasks.refresh_ahead() == 2
+    assert [read(HOT_VALUE, *key) for key in keys[::2]] == [("new", True)] * 2
+    assert events(HOT_VALUE)["refresh_failed"] == 1
+
+
+@on_postgres
+def test_the_task_refills_redis_though_its_own_memory_has_the_entry(stack):
+    [key] = essays(1)
+    make_hot(key)
+    client = stack.redis.client()
+    [entry] = client.keys(f"*{HOT}:*")
+    client.expire(entry, 10)
+    assert tasks.refresh_ahead() == 1
+    assert client.ttl(entry) > 200
+
+
+@pytest.mark.stacks("sqlite-embedded")
+def test_a_process_stops_reloading_for_itself_when_its_time_is_up(stack, pauses):
+    keys = [(row.shop_id, row.pk) for row in spares(ShopFactory(), 5)]
+    for key in keys * (1 + refreshing.HOT_HITS):
+        warm(HOT_VALUE, *key)
+    Spare.objects.update(name="new")
+
+    def slowly(execute, sql, *args):
+        pauses.append(60 * ("app_spare" in sql))
+        return execute(sql, *args)
+
+    with mock.patch.object(refreshing, "OWN_SECONDS", 100), connection.execute_wrapper(slowly):
+        with loads() as seen:
+            make_hot()
+    assert len(seen) == 2
 
 
 @on_postgres

@@ -42,6 +42,7 @@ class Spare(models.Model):
             CachedValue(name="label", key="bin", loader=bin_label, stale_if_error=True, **TERMS),
             CachedValue(name="depth", key="pk", loader=depth, **TERMS),
             CachedValue(name="name", key="pk", loader=first_name, **TERMS),
+            CachedValue(name="hot", key="pk", loader=first_name, refresh_ahead=True, **TERMS),
         ]
 
 
