@@ -37,7 +37,7 @@ def stock_shop():
     return SimpleNamespace(
         **{name: value for name, value in locals().items() if name != "name"},
         item=items[0],
-        peg=Peg.objects.create(slot=slot),
+        peg=Peg.objects.create(slot=slot, label=label),
         cafe=Cafe.objects.create(shop=shop, name="cafe"),
         pair=Pair.objects.create(shop=shop, number=1),
     )
@@ -104,7 +104,8 @@ def _questions(shop, keys):
     yield Slot.cached.by_height, [0, 1], lists(slots, "height")
     pegs = Peg.objects.filter(slot__shelf__shop=shop).order_by("pk")
     yield Peg.cached.by_id, keys["pegs"], one(pegs)
-    yield Peg.cached.every, [()], lists(pegs)
+    yield Peg.cached.labelled, [()], lists(pegs.select_related("label"))
+    yield Peg.cached.short, [()], lists(pegs.filter(label__size=3))
     cafes = Cafe.objects.filter(shop=shop).order_by("pk")
     yield Place.cached.by_id, keys["places"], one(Place.objects.filter(shop=shop))
     yield Cafe.cached.by_id, keys["places"], one(cafes)

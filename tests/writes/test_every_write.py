@@ -99,6 +99,14 @@ def another_tenants_row_is_joined(a, b):
 
 
 @write
+def a_missing_joined_row_appears(a, b):
+    pk = a.label.pk
+    a.label.delete()
+    yield
+    Label.objects.create(pk=pk, name="new")
+
+
+@write
 def savepoint_undone_and_kept(a, b):
     with transaction.atomic():
         change(a.items[0], name="kept")
@@ -141,6 +149,9 @@ WRITES |= {
     "create with a pk": lambda a, b: Item.objects.create(pk=987_654, shop=a.shop, code="D"),
     "delete": lambda a, b: a.item.delete(),
     "move to another tenant": lambda a, b: change(a.item, shop=b.shop, code="NEW"),
+    "move a whole tenant": lambda a, b: items(shop=a.shop).update(
+        shop=b.shop, code=Concat(F("code"), Value("x"))
+    ),
     "update_fields": lambda a, b: change(a.item, ["name"], name="x", shelf=a.spare),
     "only": lambda a, b: change(Item.objects.only("name").get(pk=a.item.pk), name="only"),
     "expression": lambda a, b: change(a.item, stock=F("stock") + 1),
@@ -178,6 +189,7 @@ WRITES |= {
     "composite create": lambda a, b: Pair.objects.create(shop=a.shop, number=2),
     "composite move": lambda a, b: Pair.objects.filter(shop=a.shop).update(number=2),
     "joined row": lambda a, b: Brand.objects.filter(pk=a.brand.pk).update(name="joined"),
+    "filtered-by generated column": lambda a, b: change(a.label, ["name"], name="longer"),
     "filtered-by row": lambda a, b: change(a.maker, trusted=False),
     "subquery": lambda a, b: Recall.objects.create(item=a.item),
     "declared dependency": lambda a, b: change(a.shelf, name="renamed"),
@@ -294,6 +306,14 @@ def test_orm_writes_with_other_driver_options(stack, options):
     stack.connect("default", OPTIONS=options)
     stack.callback(lambda: connection.close() or connection.close_pool())
     check_writes(stack, list(WRITES)[1::4])
+
+
+@pytest.mark.stacks("postgres-embedded")
+def test_writes_and_joins_with_too_many_rows_to_list(stack, monkeypatch):
+    monkeypatch.setattr("django_cachecontract.writes.images.MAX_ROWS", 1)
+    monkeypatch.setattr("django_cachecontract.reads.sources.MAX_LINKED_ROWS", 0)
+    names = ["move a whole tenant", "bulk_update", "bulk_create", "joined row", "filtered-by row"]
+    check_writes(stack, names)
 
 
 def test_raw_sql_in_the_databases_own_spellings(stack):

@@ -11,8 +11,8 @@ from django_cachecontract import tenant
 from django_cachecontract.declarations.changes import Change
 from django_cachecontract.models import Outbox
 from django_cachecontract.tasks import drain_outbox
-from django_cachecontract.writes import recording
-from tests.app.models.catalog import Brand, Diary, Item, Maker, Peg, Recall, Shelf, Slot
+from django_cachecontract.writes import images, recording
+from tests.app.models.catalog import Brand, Diary, Item, Maker, Peg, Recall, Sample, Shelf, Slot
 from tests.catalog import cached_answers, differences, keys_of, stock_shop, true_answers
 from tests.harness import loads
 
@@ -110,6 +110,13 @@ def test_a_million_row_update_makes_one_small_row_in_bounded_memory(stack):
     [row] = Outbox.objects.exclude(mark__in=marks)
     assert len(row.payload) < 200
     assert peak < 2_000_000
+
+
+@pytest.mark.stacks("sqlite-embedded")
+def test_long_keys_dont_make_a_long_outbox_row(stack):
+    marks = list(Outbox.objects.values_list("mark", flat=True))
+    Sample.objects.create(char="x" * images.MAX_PAYLOAD)
+    assert len(Outbox.objects.exclude(mark__in=marks).get().payload) < 200
 
 
 def test_a_long_transaction_stops_listing_rows(stack, monkeypatch):

@@ -1,9 +1,10 @@
 """The parser may fail to understand a statement, but must never misunderstand one."""
 
 import pytest
+from django.db import connection, models
 
 from django_cachecontract.declarations.changes import Change, Watch, by_table
-from django_cachecontract.declarations.tables import tables_read
+from django_cachecontract.declarations.tables import has_one_spelling, tables_read
 from django_cachecontract.writes.statements import Opaque, Write, parse
 
 
@@ -141,6 +142,11 @@ def test_resetting_the_session_switches_schema(sql):
 )
 def test_the_tables_that_a_query_reads(sql, tables):
     assert list(tables_read(sql).elements()) == tables
+
+
+def test_text_with_a_collation_has_several_spellings():
+    assert has_one_spelling(models.TextField(), connection)
+    assert not has_one_spelling(models.TextField(db_collation="nocase"), connection)
 
 
 def test_names_are_the_same_in_every_release():

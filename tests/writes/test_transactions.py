@@ -6,11 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from asgiref.sync import async_to_sync
 from django.db import IntegrityError, OperationalError, connection, connections, transaction
+from django.db.models import Exists, OuterRef, Q
 
 from django_cachecontract import scope, tenant
 from django_cachecontract.models import Outbox
 from django_cachecontract.stores import outbox
-from tests.app.models.catalog import Brand, Diary, Item, Slot
+from django_cachecontract.writes.images import Capture
+from tests.app.models.catalog import Brand, Diary, Item, Recall, Slot
 from tests.catalog import stock_shop
 from tests.harness import loads, wait_until
 
@@ -192,6 +194,33 @@ def test_old_values_are_read_under_the_rows_lock(a):
         may_commit.set()
         result.result()
     assert shelves() == [False, False, True]
+
+
+@pytest.mark.stacks("postgres-redis", "mariadb-redis")
+@pytest.mark.parametrize("by_subquery", [False, True], ids=["one more", "one for another"])
+def test_a_row_that_comes_to_match_after_the_old_values_were_read(a, monkeypatch, by_subquery):
+    late, select = Item.objects.create(shop=a.shop, shelf=a.spare, code="late"), Capture._select
+    Recall.objects.create(item=a.item)
+
+    def on_the_spare_shelf():
+        with scope(), tenant(a.shop):
+            return Item.cached.on_shelf.get(a.spare)
+
+    def come_to_match():
+        Item.objects.filter(pk=late.pk).update(stock=1)
+        Recall.objects.update(item=late)
+        assert on_the_spare_shelf() == [late]
+
+    def select_and_be_overtaken(*args):
+        monkeypatch.undo()
+        rows = select(*args)
+        in_a_thread(come_to_match)
+        return rows
+
+    monkeypatch.setattr(Capture, "_select", select_and_be_overtaken)
+    recalled = Exists(Recall.objects.filter(item=OuterRef("pk")))
+    Item.objects.filter(recalled if by_subquery else Q(stock=1)).update(shelf=a.third)
+    assert on_the_spare_shelf() == []
 
 
 @pytest.mark.stacks("postgres-redis", "postgres-embedded")

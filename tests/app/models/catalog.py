@@ -6,6 +6,7 @@ from contextvars import ContextVar
 import django
 from django.db import models
 from django.db.models import Count, Exists, F, OuterRef, Q, Sum
+from django.db.models.functions import Length
 from django.db.models.signals import post_init, pre_save
 from django.utils import timezone
 from django.utils.translation import get_language
@@ -13,6 +14,7 @@ from django.utils.translation import get_language
 from django_cachecontract import SHARED, CachedList, CachedRow, CachedValue, register
 
 TERMS = {"tenant": "shop", "owner": "tests", "max_stale": 30}
+FAR_TERMS = TERMS | {"tenant": "slot__shelf__shop"}
 
 
 class Brand(models.Model):
@@ -32,6 +34,9 @@ class Maker(models.Model):
 
 class Label(models.Model):
     name = models.CharField(max_length=50)
+    size = models.GeneratedField(
+        expression=Length("name"), output_field=models.IntegerField(), db_persist=True
+    )
 
 
 class Shelf(models.Model):
@@ -156,14 +161,16 @@ class Slot(models.Model):
 
 
 class Peg(models.Model):
-    """Reaches its tenant through two other tables."""
+    """Reaches its tenant through two other tables. Its label may not exist."""
 
     slot = models.ForeignKey(Slot, models.CASCADE)
+    label = models.ForeignKey(Label, models.DO_NOTHING, db_constraint=False)
 
     class Meta:
         cache_contracts = [
-            CachedRow(name="by_id", key=["pk"], **TERMS | {"tenant": "slot__shelf__shop"}),
-            CachedList(name="every", **TERMS | {"tenant": "slot__shelf__shop"}),
+            CachedRow(name="by_id", key=["pk"], **FAR_TERMS),
+            CachedList(name="labelled", select_related=["label"], **FAR_TERMS),
+            CachedList(name="short", condition=Q(label__size=3), **FAR_TERMS),
         ]
 
 
