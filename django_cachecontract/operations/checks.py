@@ -19,7 +19,7 @@ from ..conf import config
 from ..declarations import registry
 from ..exceptions import InvalidContract
 from ..stores.database import open_database
-from ..stores.link import RedisUnavailable, link
+from ..stores.link import Link, RedisUnavailable, link
 from . import refreshing, sampling, triggers
 from .databases import aliases
 from .triggers.targets import declared
@@ -79,7 +79,7 @@ def check_beat_schedule(**kwargs: Any) -> list[CheckMessage]:
         needed["drain_outbox"] = "readers will deliver what writers leave, during requests"
         if refreshing.contracts():
             needed["refresh_ahead"] = "no entry is refreshed ahead"
-    if config().EDGE:
+    if config().EDGE.get("BACKEND"):
         needed["purge_edge"] = "the CDN is never purged"
     scheduled = _scheduled_tasks() if needed else set()
     return [
@@ -110,16 +110,25 @@ def check_eviction_policy(**kwargs: Any) -> list[CheckMessage]:
     if not (redis := _has_valid_settings() and link()):
         return []
     try:
-        # INFO, because hosted services refuse CONFIG. A cluster answers for each node.
-        info = redis.breaker.call(lambda: redis.client.info("memory"))
+        servers = redis.breaker.call(_memory_of_each_primary, redis)
+        reason = "" if all("maxmemory_policy" in info for info in servers) else "INFO leaves it out"
     except RedisUnavailable as error:
-        what = f"Redis's eviction policy can't be read ({error})."
+        reason = str(error)
+    if reason:
+        what = f"Redis's eviction policy can't be read ({reason})."
         hint = "Run this where Redis is reachable, as a user who may run INFO."
         return [Warning(what, hint=hint, id="cachecontract.W033")]
-    servers = [info] if "maxmemory" in info else info.values()
     hint = "Set maxmemory, and maxmemory-policy to volatile-lru. Losing any of our keys is safe."
     problems = {problem for server in servers if (problem := _eviction_problem(server))}
     return [Warning(problem, hint=hint, id="cachecontract.W032") for problem in sorted(problems)]
+
+
+def _memory_of_each_primary(redis: Link) -> list[dict[str, Any]]:
+    """From INFO, because hosted services refuse CONFIG."""
+    client = redis.client
+    if redis.has_one_slot:
+        return [client.info("memory")]
+    return [client.info("memory", target_nodes=node) for node in client.get_primaries()]
 
 
 def _eviction_problem(info: dict[str, Any]) -> str | None:
@@ -136,7 +145,8 @@ def _eviction_problem(info: dict[str, Any]) -> str | None:
 def _is_broker_too() -> bool:
     def servers(urls: Any) -> set[str]:
         listed = re.split("[,;]", urls) if isinstance(urls, str) else urls or ()
-        return {urlsplit(url).netloc.rpartition("@")[2].removesuffix(":6379") for url in listed}
+        found = (urlsplit(url.strip()).netloc.rpartition("@")[2].lower() for url in listed)
+        return {each.removesuffix(":6379").replace("localhost", "127.0.0.1") for each in found}
 
     location = settings.CACHES[config().CACHE].get("LOCATION")
     return bool(servers(location) & servers(current_app.conf.broker_url) - {""})

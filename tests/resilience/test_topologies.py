@@ -13,6 +13,7 @@ from django.test import override_settings
 
 from django_cachecontract import tenant
 from django_cachecontract.monitoring.probes import keys_in_redis
+from django_cachecontract.operations.checks import check_eviction_policy
 from django_cachecontract.stores import counters
 from tests.app.models.resilience import Spare
 from tests.harness import ROOT, Redis, wait_until
@@ -172,6 +173,16 @@ def test_a_cluster_loses_a_node(stack, spare, cluster):
         Spare.objects.filter(code="traffic").delete()
         advance(5), other.call(advance, 5)
         check_sharing(other, spare, f"with {node.port}")
+
+
+def test_the_deployment_check_asks_every_node_of_a_cluster(cluster):
+    for node in cluster.nodes:
+        node.ask("CONFIG", "SET", "maxmemory", "100mb", "maxmemory-policy", "allkeys-lru")
+    assert check_eviction_policy() == []
+    for node in cluster.nodes:
+        node.ask("CONFIG", "SET", "maxmemory-policy", "noeviction")
+        assert ["noeviction" in warning.msg for warning in check_eviction_policy()] == [True]
+        node.ask("CONFIG", "SET", "maxmemory-policy", "allkeys-lru")
 
 
 def test_tls(stack, spare, caplog):

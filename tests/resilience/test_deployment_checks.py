@@ -1,0 +1,30 @@
+"""``check --deploy`` on settings and servers that differ a little from the usual."""
+
+from unittest import mock
+
+import pytest
+from celery import current_app
+from django.test import override_settings
+
+from django_cachecontract.operations.checks import check_beat_schedule, check_eviction_policy
+
+
+@pytest.mark.stacks("sqlite-embedded")
+def test_an_edge_with_no_backend_needs_no_purges(stack):
+    with override_settings(CACHECONTRACT={"EDGE": {"HARMLESS_COOKIES": ["consent"]}}):
+        with mock.patch.dict(current_app.conf.beat_schedule, clear=True):
+            assert check_beat_schedule() == []
+
+
+@pytest.mark.stacks("sqlite-redis")
+def test_a_server_that_hides_its_policy(stack):
+    with mock.patch("redis.Redis.info", return_value={"used_memory": 1}):
+        assert [warning.id for warning in check_eviction_policy()] == ["cachecontract.W033"]
+
+
+@pytest.mark.stacks("sqlite-redis")
+def test_a_broker_on_the_same_server_by_another_name(stack, monkeypatch):
+    monkeypatch.delenv("CELERY_BROKER_URL", raising=False)
+    stack.redis.client().config_set("maxmemory", "100mb", "maxmemory-policy", "allkeys-lru")
+    with override_settings(CELERY_BROKER_URL=f"redis://localhost:{stack.redis.port}/1"):
+        assert ["evict tasks" in warning.msg for warning in check_eviction_policy()] == [True]
