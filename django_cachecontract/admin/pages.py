@@ -15,7 +15,7 @@ from ..declarations import registry
 from ..declarations.terms import Contract
 from ..monitoring import health, history, periods, probes, statistics, wording
 from ..monitoring.alerts import Alert
-from ..monitoring.figures import PROJECT, TOP, Figures, ranked
+from ..monitoring.figures import DEFENCES, PROJECT, TOP, Figures, ranked
 from ..monitoring.periods import HOUR, PERIODS, QUARTER, Period
 from ..operations import cards
 from . import charts, table
@@ -146,7 +146,7 @@ def _tiles(whole: Figures, contracts: list[health.ContractHealth]) -> list[Tile]
         staleness = f"of {wording.duration(worst.max_stale)} allowed, {served}"
     reads = f"{totals.hits:,} of {wording.count(totals.attempts, 'read')}"
     if on_purpose := totals.reads - totals.attempts:
-        reads += f"; {on_purpose:,} more opted out"
+        reads += f"; {on_purpose:,} opted out"
     return [
         Tile("Hit rate", wording.percent(totals.hit_rate), reads),
         Tile(
@@ -248,14 +248,13 @@ def _entries(label: str, whole: Figures) -> list[tuple[str, str]]:
 
 
 def _loads(whole: Figures) -> list[tuple[str, str]]:
-    counts = {
-        "Failed loads": whole["load_errors"],
-        "Failed refreshes": whole["refresh_failed"],
-        "Values that Redis didn't take": whole["store_failed"],
-        "Waited for another's load": whole["coalesced"] + whole["lease_waits"],
-        "Gave up waiting": whole["wait_timeouts"],
+    always = {
+        "load_errors": "Failed loads",
+        "refresh_failed": DEFENCES["refresh_failed"],
+        "store_failed": "Values that Redis didn't take",
     }
-    return [(title, f"{count:,}") for title, count in counts.items()]
+    titles = always | {name: title for name, title in DEFENCES.items() if whole[name]}
+    return [(title, f"{whole[name]:,}") for name, title in titles.items()]
 
 
 def _checks(whole: Figures) -> list[tuple[str, str]]:

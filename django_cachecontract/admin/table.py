@@ -96,16 +96,17 @@ def _html(row: Row, url_of: Callable[[str], str]) -> SafeString:
         '<svg class="cc-bar" aria-hidden="true"><rect width="{}" height="100%"/></svg></td>'
         '<td class="cc-number" data-title="Staleness">{} <small>of {}</small></td>'
         '<td class="cc-number" data-title="Saved">{}</td>'
-        '<td><span class="cc-pill cc-{}">{}</span></td></tr>',
+        '<td><span class="cc-pill cc-{}">{}</span>{}</td></tr>',
         url_of(contract.label),
         contract.label,
         contract.owner,
         wording.number(contract.reads),
         wording.percent(contract.hit_rate),
-        contract.shadow or (f"target {wording.percent(target)}" if target else ""),
+        f"target {wording.percent(target)}" if target else "",
         f"{contract.hit_rate or 0:.1%}",
         wording.duration(contract.worst_stale),
         wording.duration(contract.max_stale),
         wording.duration(contract.seconds_saved),
         *row.status,
+        format_html("<p><small>{}</small></p>", contract.shadow) if contract.shadow else "",
     )

@@ -16,6 +16,21 @@ TOP = 10
 TIERS = ("memo", "process", "redis")
 #: Reads that somebody sent to the database on purpose. They don't count against the hit rate.
 _EXCUSED = ("bypass:bypassed", "bypass:disabled", "bypass:canary", "bypass:shadow")
+#: What the defences against stampedes and misses count, each with its title.
+DEFENCES = {
+    "coalesced": "Shared another thread's load",
+    "lease_waits": "Waited for another process",
+    "wait_timeouts": "Gave up waiting",
+    "throttled": "Waited for a turn to load",
+    "refreshed": "Refreshed in advance",
+    "refresh_failed": "Failed refreshes",
+    "written_through": "Written through",
+    "filtered": "Answered by the existence filter",
+    "filter_builds": "Existence filters built",
+    "filter_failures": "Existence filters that failed",
+    "negatives_capped": "Misses kept out of Redis",
+    "undecodable": "Unreadable entries in Redis",
+}
 
 
 class Totals(NamedTuple):

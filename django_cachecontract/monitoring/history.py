@@ -55,6 +55,7 @@ def _spread(samples: list[tuple[int, float, str]]) -> dict[Place, Figures]:
     oldest = {period: period.starts(now)[0] for period in PERIODS.values()}
     additions: defaultdict[Place, Figures] = defaultdict(Figures)
     for (label, start), part in finest.items():
+        part.trim()
         additions[ALL_TIME, label, 0].add(Figures(part.counts))
         for period, first in oldest.items():
             if start >= first:

@@ -16,7 +16,7 @@ from prometheus_client.registry import Collector, CollectorRegistry
 
 from ..stores.counters import OUTCOMES
 from . import health, history, storage
-from .figures import PROJECT, Figures
+from .figures import DEFENCES, PROJECT, Figures
 from .periods import ALL_TIME, QUARTER
 
 #: A metric's name and help, with the count that it shows and that count's unit.
@@ -30,6 +30,7 @@ _CONTRACT_COUNTERS = (
 )
 _PROJECT_COUNTERS = (
     ("redis_errors", "Calls to Redis that failed.", "redis_error"),
+    ("breaker_openings", "Times that a process's breaker opened.", "breaker_opened"),
     ("delivery_failures", "Commits that were left for the drain to deliver.", "delivery_failed"),
 )
 _CONTRACT_GAUGES = (
@@ -72,13 +73,18 @@ def _counters(report: health.Report, totals: dict[str, Figures]) -> Iterator[Met
     writes = CounterMetricFamily(
         "cachecontract_invalidations", "Writes to the contract's tables.", labels=names
     )
+    events = CounterMetricFamily(
+        "cachecontract_events", "What the defences did.", labels=[*names, "event"]
+    )
     for labels, figures in contracts:
+        for event in DEFENCES.keys() & figures.counts.keys():
+            events.add_metric([*labels, event], figures[event])
         writes.add_metric(labels, sum(figures.under("write:").values()))
         for outcome in OUTCOMES:
             reads.add_metric([*labels, outcome], figures[outcome])
             for reason, count in figures.under(f"{outcome}:").items():
                 reasons.add_metric([*labels, outcome, reason], count)
-    yield from (reads, reasons, writes)
+    yield from (reads, reasons, writes, events)
     for name, text, counted, unit in _CONTRACT_COUNTERS:
         family = CounterMetricFamily(f"cachecontract_{name}", text, labels=names)
         for labels, figures in contracts:

@@ -118,6 +118,13 @@ def test_the_verdict_says_what_is_switched(operator):
     assert "Healthy Disabled: 1 contract " in text_of(confirm(operator, "enable", None))
 
 
+def test_the_defences_that_acted_are_listed(operator):
+    add_sample({"throttled": 7})
+    page = text_of(operator.get(PAGE))
+    assert "Failed refreshes 0" in page and "Waited for a turn to load 7" in page
+    assert "existence filter" not in page
+
+
 def test_a_chart_is_drawn_to_scale(operator):
     add_sample({"process": 50, "redis": 25, "miss": 25}, ago=1_800)
     html = operator.get(OVERVIEW).text

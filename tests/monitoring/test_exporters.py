@@ -42,7 +42,7 @@ def test_metrics_add_up_over_workers_and_outlive_pruning(stack, client, skip_ahe
     }
     assert by_outcome == {"miss": 1, "redis": 1, "process": 5}
     assert {name for sample in samples for name in sample.labels} <= {
-        "contract", "owner", "outcome", "reason", "database", "kind", "level", "subject"
+        "contract", "owner", "outcome", "reason", "event", "database", "kind", "level", "subject"
     }  # fmt: skip
 
     skip_ahead(3 * 86_400)
@@ -59,7 +59,7 @@ def test_with_the_database_down_metrics_say_so_and_no_counter_falls(stack, clien
 
 def test_the_manual_names_every_metric_and_no_other(stack, client):
     read(make_gauge())
-    add_sample({"stale": 1, "stale:error": 1})
+    add_sample({"stale": 1, "stale:error": 1, "throttled": 1})
     assert set(re.findall(r"\bcachecontract_[a-z_]+", MANUAL)) == {s.name for s in scrape(client)}
 
 

@@ -25,6 +25,10 @@ def outside(stack, sql):
     stack.raw_connection().cursor().execute(sql)
 
 
+def audit_now(*arguments):
+    return command("audit", "--wait", 0, *arguments)
+
+
 def found():
     return {
         label.removeprefix("app.Essay."): (result.checked, result.wrong, *result.fields)
@@ -46,7 +50,7 @@ def test_a_fresh_process_finds_and_repairs_every_kind_of_entry(stack, essay, cap
     ]
     reader = stack.process()
     before = [reader.call(warm, *each) for each in reads]
-    assert "app.Essay.on_topic: 2 checked, 0 wrong" in command("audit")
+    assert "app.Essay.on_topic: 2 checked, 0 wrong" in audit_now()
 
     outside(stack, "UPDATE app_essay SET text = 'private'")
     outside(stack, "UPDATE app_author SET name = 'private'")
@@ -57,7 +61,7 @@ def test_a_fresh_process_finds_and_repairs_every_kind_of_entry(stack, essay, cap
     )
     assert [reader.call(read, *each)[0] for each in reads] == before
     with pytest.raises(CommandError, match="differed from the database: 6"):
-        command("audit")
+        audit_now()
 
     assert found() == {
         "by_id": (1, 1, "text"),
@@ -72,7 +76,7 @@ def test_a_fresh_process_finds_and_repairs_every_kind_of_entry(stack, essay, cap
     assert after[0]["text"] == "private"
     assert "declare outside_writers" in caplog.text
     assert "private" not in caplog.text
-    assert "app.Essay.by_id: 1 checked, 0 wrong" in command("audit", "app.essay.by_id")
+    assert "app.Essay.by_id: 1 checked, 0 wrong" in audit_now("app.essay.by_id")
 
 
 def serve_until_right(*arguments):
@@ -98,7 +102,7 @@ def test_processes_audit_their_own_memory_when_asked(stack, essay):
     reader.start(serve_until_right, *arguments)
     with mock.patch("django_cachecontract.clock.sleep", lambda seconds: reader.result()):
         with pytest.raises(CommandError, match="differed"):
-            command("audit", "--wait", 1)
+            command("audit")
     assert found() == {"by_id": (1, 1, "text")}
 
     assert reader.call(queries_between_requests, *arguments) == []
@@ -156,16 +160,14 @@ def test_the_sample_is_bounded_and_other_bytes_are_ignored(stack, essay, caplog)
     for pk in range(30):
         read("app.Essay.by_id", essay.shop_id, essay.pk + pk)
     stack.forget()
-    assert "app.Essay.by_id: 7 checked" in command("audit", "--sample", 7)
+    assert "app.Essay.by_id: 7 checked" in audit_now("--sample", 7)
 
     client = stack.redis.client()
     for key in client.keys("*app.Essay.by_id*"):
         client.set(key, client.get(key)[:-1] + b"?", keepttl=True)
-    assert "No live entry" in command("audit")
+    assert "No live entry" in audit_now()
     stack.redis.kill()
-    with mock.patch("django_cachecontract.clock.sleep") as sleep:
-        assert "Redis is out of reach" in command("audit")
-    sleep.assert_called_with(5)
+    assert "Redis is out of reach" in audit_now()
     assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
 
 

@@ -86,7 +86,7 @@ def test_exit_codes_and_output_in_a_shell(stack):
     assert [each["hits"] for each in report["contracts"] if each["label"] == ROW] == [1]
 
     stack.raw_connection().execute("UPDATE app_essay SET pages = 2")
-    audited = manage("audit")
+    audited = manage("audit", "--wait", "0")
     assert audited.returncode == 1
     assert re.match(f"{ROW}: 1 checked, 1 wrong in pages.*outside_writers", audited.stdout)
     unhealthy = manage("status")
@@ -189,7 +189,7 @@ def test_every_command_in_the_manual_runs(stack):
     ours = [line[3:] for line in lines if line[2] == "cachecontract"]
     assert {verb for verb, *_ in ours} == set(VERBS)
     for arguments in ours:
-        assert command(*arguments)
+        assert command(*arguments, *(["--wait", 0] if arguments[0] == "audit" else []))
 
 
 def test_the_manuals_card_and_schedule_are_the_real_ones(db):

@@ -29,10 +29,10 @@ def test_every_operation_works_on_a_cluster_as_the_documented_user(stack):
     assert "40 keys" in command("warm", HOT)
     assert all(node.ask("KEYS", f"*{HOT}:*") for node in nodes)
     stack.forget()
-    assert "40 checked, 0 wrong" in command("audit", HOT)
+    assert "40 checked, 0 wrong" in command("audit", HOT, "--wait", 0)
     stack.raw_connection().execute("UPDATE app_essay SET pages = 2 WHERE id = %s", [essays[0].pk])
     with pytest.raises(CommandError, match="database: 1"):
-        command("audit", HOT)
+        command("audit", HOT, "--wait", 0)
 
     make_hot((shop.pk, essays[1].pk))
     essays[1].save()

@@ -14,8 +14,8 @@ from ...operations import audit, cards
 from ...operations.arguments import find_contract, find_contracts
 from .base import Verb, add_contract, seconds, whole_number
 
-#: Seconds. Without Redis, only the processes that hold the entries can check them.
-EMBEDDED_WAIT = 5
+#: Seconds. Redis may lack entries that processes are serving, and only they can check those.
+AUDIT_WAIT = 3
 
 
 def _as_json(value: object) -> str:
@@ -88,14 +88,13 @@ class Audit(Verb):
         parser.add_argument(
             "--wait",
             type=seconds,
-            help=f"seconds for processes to check their memory ({EMBEDDED_WAIT} without Redis)",
+            default=AUDIT_WAIT,
+            help=f"seconds for processes to check their own memory ({AUDIT_WAIT})",
         )
 
-    def run(self, contract: str | None, sample: int, wait: float | None, **options: object) -> None:
+    def run(self, contract: str | None, sample: int, wait: float, **options: object) -> None:
         if (redis := probes.probe_redis()) and redis.error:
             self.say("Redis is out of reach, so only the processes' own memory is audited.")
-        if wait is None:
-            wait = 0 if redis and not redis.error else EMBEDDED_WAIT
         results = audit.run(contract, sample=sample, wait=wait)
         for label, result in results.items():
             line = f"{label}: {result.checked} checked, {result.wrong} wrong"
