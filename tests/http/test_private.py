@@ -1,10 +1,11 @@
 """What was read for one tenant or one user is kept from shared caches."""
 
+import asyncio
 import io
 from contextvars import ContextVar
 
 import pytest
-from asgiref.sync import async_to_sync
+from asgiref.sync import async_to_sync, sync_to_async
 from django.conf import settings
 from django.db import connection
 from django.http import FileResponse, Http404, HttpResponse, StreamingHttpResponse
@@ -12,6 +13,7 @@ from django.shortcuts import redirect
 from django.template import engines
 from django.template.response import SimpleTemplateResponse
 from django.test import AsyncClient, RequestFactory
+from django.views.decorators import cache
 from django.views.decorators.cache import cache_page, never_cache
 
 from django_cachecontract import bypass, scope, tenant
@@ -226,8 +228,8 @@ def test_cache_page_still_keeps_other_pages(site, get):
 @pytest.mark.parametrize("place", [0, 1, -1])
 def test_the_site_wide_cache_hands_it_to_nobody_else(site, get, place):
     *usual, ours = settings.MIDDLEWARE
-    cache = "django.middleware.cache"
-    chain = [f"{cache}.UpdateCacheMiddleware", *usual, f"{cache}.FetchFromCacheMiddleware"]
+    module = "django.middleware.cache"
+    chain = [f"{module}.UpdateCacheMiddleware", *usual, f"{module}.FetchFromCacheMiddleware"]
     chain.insert(len(chain) if place == -1 else place, ours)
     site.settings(MIDDLEWARE=chain)
     site.serve(site.view("plain", headers=PUBLIC))
@@ -292,6 +294,12 @@ class TestStreams:
         assert "no-store" in cache_control(response)
         assert body(response) == b"north"
 
+    def test_must_understand_takes_that_away(self, stream):
+        decorator = cache.cache_control(no_store=True, must_understand=True)
+        response, body = stream("secret", decorator=decorator)
+        with pytest.raises(HeadersAlreadySent):
+            body(response)
+
     def test_edge_cache_does_not_make_it_public(self, stream):
         response, body = stream("plain", decorator=edge_cache(tenant_in="X-Shop"))
         assert is_private(response)
@@ -334,17 +342,20 @@ class TestStreams:
 
     def test_a_body_keeps_what_a_router_may_go_by(self, site, get):
         async def achunks():
-            await Leaflet.cached.plain.aget(site.north.pk)  # A miss, so it needs a thread.
-            yield chosen.get()
+            yield await sync_to_async(chosen.get)()
 
-        async def collect(response):
+        async def view(request):
+            return StreamingHttpResponse(achunks())
+
+        async def visit():
+            response = await AsyncClient().get("/", headers={"X-Shop": "north"})
             return [chunk async for chunk in response]
 
         site.middleware(above=[f"{__name__}.choosing"])
         site.serve(lambda request: StreamingHttpResponse(chosen.get() for _ in "x"))
         assert get().getvalue() == b"north"
-        site.serve(lambda request: StreamingHttpResponse(achunks()))
-        assert async_to_sync(collect)(get(client=AsyncClient())) == [b"north"]
+        site.serve(view)
+        assert async_to_sync(visit)() == asyncio.run(visit()) == [b"north"]
 
     def test_a_file_is_left_alone_unless_its_view_read_private_data(self, site):
         def respond(view):

@@ -91,6 +91,12 @@ def test_host_and_path_need_no_vary(site, get, name):
     assert "Vary" not in response
 
 
+def test_a_trusted_forwarded_host_is_in_vary_even_when_it_is_absent(site, get):
+    site.settings(USE_X_FORWARDED_HOST=True)
+    site.serve(edge_cache(tenant_in="host")(site.view("plain")))
+    assert get()["Vary"] == "X-Forwarded-Host"
+
+
 @pytest.mark.parametrize(
     "name", [None, "", "*", "X Shop", "A, B", "HTTP_X_SHOP", "Cookie", "session", "subdomain"]
 )
@@ -145,6 +151,16 @@ class TestBudget:
                 assert age + shared + browser + 2 * max(windows) <= 60
                 assert all(v <= asked.get(n, v) for n, v in zip(LIFETIMES, found, strict=True))
         assert shared_pages > 20
+
+    def test_revalidation_that_the_view_demands_closes_the_windows(self, site, get):
+        site.configure(TENANT_RESOLVER=lambda request: site.north.shop_id)
+        for directive in ("Must-Revalidate", "proxy-revalidate"):
+            site.serve(public(site.view("lenient", headers={"Cache-Control": directive})))
+            assert lifetimes(get())[2:] == [0, 0]
+
+    def test_the_way_to_the_edge_counts(self, site, get, skip_ahead):
+        site.serve(public(lambda request: HttpResponse([site.read("shared"), skip_ahead(0.5)])))
+        assert lifetimes(get())[0] <= 58
 
     def test_the_watermarks_age_counts(self, site, get, skip_ahead):
         def view(request):
@@ -383,6 +399,12 @@ class TestLanguage:
         response = get("/de/")
         assert is_public(response)
         assert response["Vary"] == "X-Shop"
+
+    def test_a_path_without_the_language_does_need_it(self, site, get):
+        site.serve(public(site.view("translated")))
+        patterns = [*urls.urlpatterns, *i18n_patterns(path("other", site.view()))]
+        site.settings(ROOT_URLCONF=type("Urls", (), {"urlpatterns": patterns}))
+        assert has_vary_header(get(), "Cookie")
 
 
 @pytest.mark.parametrize("side", ["above", "below"])

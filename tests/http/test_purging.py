@@ -13,6 +13,7 @@ from django.http import HttpResponse
 from django.urls import reverse
 from django.utils.http import http_date
 
+from django_cachecontract.context import current_scope
 from django_cachecontract.declarations.changes import EVERYTHING, Change, purge_name
 from django_cachecontract.http import edge_cache, purging, tags
 from django_cachecontract.http.backends import Fastly
@@ -126,6 +127,19 @@ def test_coarse_tags_still_keep_tenants_apart_and_obey_a_key_purge(site, cdn, ge
     site.north.save()
     assert cdn.purged() & page
     controls.purge("app.Leaflet.plain", site.north.shop_id, site.north.pk)
+    assert cdn.purged() & page
+
+
+@sqlite
+def test_a_page_that_outgrew_its_memo_is_still_purged(site, cdn, get):
+    def view(request):
+        current_scope.get().memo_room = 0
+        return HttpResponse(site.read())
+
+    cdn.use()
+    site.serve(public(view))
+    page = tags_of(get())
+    site.north.save()
     assert cdn.purged() & page
 
 

@@ -201,6 +201,8 @@ def test_the_shops_pages_and_static_files(site, varnish, tmp_path):
     assert "immutable" in varnish.get(hashed).headers["Cache-Control"]
     assert varnish.get(hashed).is_hit
     assert "Cache-Control" not in varnish.get("/static/shop/shop.css").headers
+    site.serve(site.view(), "^static/gone")
+    assert "Cache-Control" not in varnish.get("/static/gone.0123456789ab.css").headers
 
     site.settings(ROOT_URLCONF="testproject.urls")
     site.configure(TENANT_RESOLVER="testproject.shop.tenancy.from_request")
