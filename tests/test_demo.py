@@ -134,6 +134,15 @@ def test_a_warm_page_loads_nothing_and_shows_only_its_own_shop(stack, client):
     assert "&lt;b&gt;Whistles" in client.get(page(kettle)).text
 
 
+def test_text_that_no_key_can_hold_is_not_a_crash(db, client):
+    product, endless = ProductFactory(), "a" * 5000
+    shop = f"/shops/{product.shop.slug}"
+    for path in ("/shops", f"{shop}/products", f"{shop}/categories"):
+        assert client.get(f"{path}/{endless}/").status_code == 404
+    for coupon in (endless, "\0"):
+        assert client.get(page(product), {"coupon": coupon}).status_code == 200
+
+
 def test_an_order_is_charged_and_shown_in_its_own_shop_only(stack, client):
     product, elsewhere = ProductFactory(), ProductFactory()
     CouponFactory(shop=product.shop, code="TEN")

@@ -6,17 +6,17 @@ from django.core.exceptions import ValidationError
 from django.db import transaction
 from django.db.models import F
 
-from django_cachecontract import bypass
+from django_cachecontract import InvalidKey, bypass
 from testproject.shop.models import Coupon, Order, OrderLine, Product
 
 
 def find_coupon(code: str) -> Coupon | None:
     code = code.strip().upper()
-    if not (code and code.isprintable()):
+    if not code:
         return None
     try:
         coupon = Coupon.cached.by_code.get(code)
-    except Coupon.DoesNotExist:
+    except (Coupon.DoesNotExist, InvalidKey):
         return None
     return coupon if coupon.active else None
 

@@ -2,6 +2,7 @@
 
 from django.http import HttpRequest
 
+from django_cachecontract import InvalidKey
 from testproject.shop.models import Shop
 
 
@@ -12,6 +13,6 @@ def from_request(request: HttpRequest) -> Shop | None:
             return None
         try:
             request.shop = Shop.cached.by_slug.get(slug)
-        except Shop.DoesNotExist:
+        except (Shop.DoesNotExist, InvalidKey):
             request.shop = None
     return request.shop

@@ -2,28 +2,26 @@
 
 from functools import wraps
 
-from django.core.exceptions import ObjectDoesNotExist, ValidationError
+from django.core.exceptions import ValidationError
 from django.http import Http404
 from django.shortcuts import redirect, render
 from django.views.decorators.http import require_POST
 
 from django_cachecontract.http import edge_cache
+from django_cachecontract.shortcuts import get_or_404
 from testproject.shop import checkout, tenancy
 from testproject.shop.forms import CheckoutForm, ReviewForm
 from testproject.shop.models import Category, Order, OrderLine, Product, Review, Shop
 
 
 def shop_view(view):
-    """Answer 404 when the shop, or anything that the view looks up, does not exist."""
+    """Answer 404 when the shop does not exist."""
 
     @wraps(view)
     def wrapper(request, shop, **kwargs):
         if tenancy.from_request(request) is None:
             raise Http404("No such shop.")
-        try:
-            return view(request, **kwargs)
-        except ObjectDoesNotExist as error:
-            raise Http404 from error
+        return view(request, **kwargs)
 
     return wrapper
 
@@ -42,7 +40,7 @@ def home(request):
 @edge_cache(tenant_in="path")
 @shop_view
 def category(request, slug):
-    category = Category.cached.by_slug.get(slug)
+    category = get_or_404(Category.cached.by_slug, slug)
     products = Product.cached.in_category.get(category)
     return _page(request, "category", category=category, products=products)
 
@@ -81,7 +79,7 @@ def review(request, sku):
 
 @shop_view
 def order(request, reference):
-    order = Order.cached.by_reference.get(reference)
+    order = get_or_404(Order.cached.by_reference, reference)
     lines = OrderLine.cached.of_order.get(order)
     products = Product.cached.by_id.get_many([line.product_id for line in lines])
     lines = [(line, products.get(line.product_id)) for line in lines]
@@ -89,7 +87,7 @@ def order(request, reference):
 
 
 def _on_sale(sku):
-    product = Product.cached.by_sku.get(sku)
+    product = get_or_404(Product.cached.by_sku, sku)
     if not product.active:
         raise Http404("No longer sold.")
     return product
