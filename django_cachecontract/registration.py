@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from django.db.models import Model
@@ -11,6 +12,7 @@ from django.dispatch import receiver
 from .conf import suggest
 from .declarations import registry
 from .declarations.contracts import ModelDeclaration
+from .declarations.terms import as_tuple
 from .internals.models import allow_meta_option
 
 if TYPE_CHECKING:
@@ -61,12 +63,13 @@ class _PerModel:
             return self._by_model.setdefault(owner, Contracts(owner))
 
 
-def register(model: type[Model], *contracts: ModelDeclaration) -> None:
+def register(model: type[Model], *contracts: ModelDeclaration | Sequence[ModelDeclaration]) -> None:
     """Declare contracts for a model whose ``Meta`` isn't yours. Call it in ``ready()``."""
     if not (isinstance(model, type) and issubclass(model, Model)) or model._meta.abstract:
         raise TypeError(f"register() takes a concrete model class, not {model!r}.")
     taken = getattr(model, "cached", None)
-    registry.add(model, contracts, name_is_free=taken is None or isinstance(taken, Contracts))
+    listed = [each for given in contracts for each in as_tuple(given)]
+    registry.add(model, listed, name_is_free=taken is None or isinstance(taken, Contracts))
     if taken is None:
         model.cached = _PerModel()  # type: ignore[attr-defined]
 
@@ -74,4 +77,4 @@ def register(model: type[Model], *contracts: ModelDeclaration) -> None:
 @receiver(class_prepared)
 def _register_from_meta(sender: type[Model], **kwargs: object) -> None:
     if contracts := getattr(sender._meta, "cache_contracts", None):
-        register(sender, *(contracts if isinstance(contracts, list | tuple | set) else [contracts]))
+        register(sender, contracts)

@@ -14,7 +14,7 @@ from django.http import Http404
 from .conf import suggest
 from .declarations.model_terms import ModelContract
 from .exceptions import InvalidKey
-from .internals.relations import set_prefetched
+from .internals.relations import loaded_relations, set_prefetched
 
 if TYPE_CHECKING:
     from .reads.reader import Reader
@@ -67,14 +67,18 @@ def prefetch_cached(
     _check_fit(contract, link, theirs, to_attr)
     _check_database(contract, instances)
 
-    keys = [getattr(instance, ours.attname) for instance in instances]
+    # A row that is already there may have been edited or locked, so a copy mustn't replace it.
+    unfilled = [each for each in instances if to_attr or not _is_filled(each, link, relation)]
+    keys = [getattr(instance, ours.attname) for instance in unfilled]
     found = reader.get_many(key for key in keys if key is not None)
-    for instance, key in zip(instances, keys, strict=True):
+    for instance, key in zip(unfilled, keys, strict=True):
         value = None if key is None else found.get(contract.key_fields[0].normalise(key))
         if link.one_to_many:
             value = list(value or ())
             for row in value:
                 foreign_key.set_cached_value(row, instance)
+        elif value is not None and link.one_to_one:
+            link.remote_field.set_cached_value(value, instance)
         if to_attr:
             setattr(instance, to_attr, value)
         elif value is None:
@@ -112,6 +116,12 @@ def _relation(instances: Sequence[Model], name: str) -> ForeignKey[Any, Any] | M
         label, hint = first._meta.label, suggest(name, list(known))
         raise ValueError(f"{label} has no foreign key, or reverse of one, named {name!r}. {hint}")
     return known[name]
+
+
+def _is_filled(instance: Model, link: Any, name: str) -> bool:
+    return bool(
+        name in loaded_relations(instance) if link.one_to_many else link.is_cached(instance)
+    )
 
 
 def _check_fit(contract: ModelContract, link: Any, key: Any, to_attr: str | None) -> None:

@@ -1,5 +1,6 @@
 import pytest
 from asgiref.sync import async_to_sync
+from django.db.models import Prefetch
 from django.http import Http404
 
 from django_cachecontract import InvalidKey
@@ -61,11 +62,24 @@ def test_each_kind_of_relation(db, django_assert_num_queries):
         assert [town.country for town in towns] == [fr, fr, None]
         assert (list(fr.town_set.all()), de.town_set.count()) == ([paris, lyon], 0)
         assert fresh[0].anthem == anthem
+        assert fresh[0].anthem.country is fresh[0]
     assert not hasattr(fresh[1], "anthem")
     assert list(fr.town_set.filter(pk=lyon.pk)) == [lyon]
     fr.town_set.remove(paris)
     assert list(fr.town_set.all()) == [lyon]
     assert prefetch_cached([], "anything", Town.cached.in_country) == []
+
+
+def test_rows_that_are_already_loaded_are_kept(db):
+    country = Country.objects.create(code="fr")
+    Town.objects.bulk_create([Town(country=country), Town(country=country)])
+    town = Town.objects.select_related("country").first()
+    joined = town.country
+    assert prefetch_cached([town], "country", Country.cached.by_code)[0].country is joined
+
+    chosen = Prefetch("town_set", Town.objects.filter(pk=town.pk))
+    countries = Country.objects.prefetch_related(chosen)
+    assert prefetch_cached(countries, "town_set", Town.cached.in_country)[0].town_set.count() == 1
 
 
 def test_a_contract_that_does_not_fit_is_refused(db, product):

@@ -1,0 +1,13 @@
+from unittest import mock
+
+from django_cachecontract import SHARED, CachedRow, register
+from django_cachecontract.declarations import registry
+from tests.app.models.catalog import Diary
+
+
+def test_register_takes_a_list_as_meta_does(db, monkeypatch):
+    terms = {"key": ["pk"], "tenant": SHARED, "owner": "tests", "max_stale": 5}
+    monkeypatch.setattr(Diary, "cached", None, raising=False)
+    with mock.patch.dict(registry._declared):
+        register(Diary, [CachedRow(name="one", **terms), CachedRow(name="two", **terms)])
+        assert dir(Diary.cached) == ["one", "two"]
