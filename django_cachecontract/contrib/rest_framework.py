@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from inspect import isfunction
 from typing import TYPE_CHECKING, Any
 
 from django.core.exceptions import ImproperlyConfigured
 from django.db.models import QuerySet
+from django.db.models.sql import Query
 from django.shortcuts import get_object_or_404
 from rest_framework.permissions import SAFE_METHODS
 
@@ -56,9 +58,18 @@ def _contract_of(view: Any) -> ModelContract:
 
 def _covers(contract: ModelContract, rows: QuerySet[Any]) -> bool:
     """Whether the queryset would give each row that the contract does, and in the same form."""
-    if rows.model is not contract.model or not gives_plain_rows(rows):
+    if rows.model is not contract.model or not gives_plain_rows(rows) or _may_filter_later(rows):
         return False
     if not (needed := filters_of(rows)):
         return True
     held = filters_of(contract.shaped(rows_of(contract, contract.scoped and active_tenant())))
     return all(condition in held for condition in needed)
+
+
+def _may_filter_later(rows: QuerySet[Any]) -> bool:
+    """Soft-delete and tenancy packages add their filter only when the query runs."""
+    own_classes = [kind for kind in type(rows).__mro__ if kind not in QuerySet.__mro__]
+    replaced = [getattr(QuerySet, name, None) for kind in own_classes for name in vars(kind)]
+    return type(rows.query) is not Query or any(
+        isfunction(method) and not getattr(method, "alters_data", False) for method in replaced
+    )

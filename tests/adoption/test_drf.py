@@ -2,7 +2,8 @@ from types import SimpleNamespace
 
 import pytest
 from django.core.exceptions import ImproperlyConfigured
-from django.db.models import F
+from django.db.models import F, QuerySet
+from django.db.models.sql import Query
 from rest_framework import authentication, permissions
 
 from django_cachecontract.middleware import CacheContractMiddleware
@@ -93,6 +94,35 @@ def test_the_views_own_filters_still_hide_rows(db, product, call):
     assert call(product.pk, filter_backends=[Featured]).status_code == 404
     with assert_hits(0):
         assert call(product.pk, get_queryset=lambda _: rows.annotate(n=F("pk"))).status_code == 200
+
+
+class HidingQuery(Query):
+    def get_compiler(self, *args, **kwargs):
+        self.set_empty()
+        return super().get_compiler(*args, **kwargs)
+
+
+class HidingQuerySet(QuerySet):
+    def _fetch_all(self):
+        self._result_cache = []
+
+
+class HarmlessQuerySet(QuerySet):
+    """Adds a method, and changes one that only writes."""
+
+    def on_sale(self):
+        return self.filter(active=True)
+
+    def delete(self):
+        return self.update(active=False)
+
+
+def test_a_filter_that_is_added_as_the_query_runs_still_hides_rows(db, product, call):
+    call(product.pk)
+    for hiding in (QuerySet(Product, HidingQuery(Product)), HidingQuerySet(Product)):
+        assert call(product.pk, get_queryset=lambda _, rows=hiding: rows).status_code == 404
+    with assert_hits(1):
+        call(product.pk, get_queryset=lambda _: HarmlessQuerySet(Product))
 
 
 def test_a_write_cannot_reach_another_tenant_through_a_wide_queryset(db, product, call):
