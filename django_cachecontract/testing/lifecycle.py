@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from copy import copy
 from datetime import date, timedelta
 from decimal import Decimal
@@ -35,6 +34,8 @@ def check_contract(
         raise TypeError(f"check_contract() needs a model's contract, and {terms.label} isn't one.")
     life = _Life(terms)
     row, neighbour, donor = (life.make(factory, given) for given in (None, other, None))
+    if len({row.pk, neighbour.pk, donor.pk}) < 3:
+        raise ValueError("The factory must make a new row on each call, but it gave one again.")
     if terms.scoped and life.tenant_of(row) == life.tenant_of(neighbour):
         raise ValueError(
             f"{terms.label} must be checked across two tenants, but the factory gave one. "
@@ -48,11 +49,9 @@ def check_contract(
         leads_elsewhere = field.remote_field and not field.remote_field.parent_link
         if leads_elsewhere and (related := getattr(row, field.name)):
             life.change_each_column(related, None)
-    life.delete(row, "delete")
-    life.create(row)
-    if terms.tenant_path:
-        field = terms.tenant_path[0]
-        life.change(row, field, getattr(neighbour, field.attname), "move to another tenant")
+    if life.delete(row, "delete"):
+        life.create(row)
+    life.move(row, neighbour)
     return life.steps
 
 
@@ -100,35 +99,52 @@ class _Life:
                 if self.change(row, field, new, f"change {name}"):
                     self.change(row, field, old, f"restore {name}")
 
-    def change(self, row: Model, field: AnyField, value: object, step: str) -> bool:
-        """Returns False if a constraint forbids the change."""
+    def move(self, row: Model, neighbour: Model) -> None:
+        """Each row on the way to the tenant goes over to the neighbour's, and comes back."""
+        for field in self.contract.tenant_path:
+            name = row._meta.object_name
+            own, other = getattr(row, field.attname), getattr(neighbour, field.attname)
+            if self.change(row, field, other, f"move {name} to another tenant"):
+                self.change(row, field, own, f"move {name} back")
+            row, neighbour = getattr(row, field.name), getattr(neighbour, field.name)
+            if row is None or neighbour is None:
+                break
+
+    def change(self, row: Model, field: AnyField, value: object, name: str) -> bool:
         changed = copy(row)
         setattr(changed, field.attname, value)
         self.watch(changed)
-        try:
-            with self.step(step):
-                changed.save(update_fields=[field.name])
-        except (IntegrityError, DataError):
-            return False
-        return True
 
-    def delete(self, row: Model, step: str) -> None:
-        with self.step(step):
-            copy(row).delete()
+        def write() -> None:
+            try:
+                with transaction.atomic(row._state.db):
+                    changed.save(update_fields=[field.name])
+            except Exception:  # The model's own code needn't cope with a made-up value.
+                QuerySet(type(row)).filter(pk=row.pk).update(**{field.attname: value})
+
+        return self.step(name, write)
+
+    def delete(self, row: Model, name: str) -> bool:
+        return self.step(name, copy(row).delete)
 
     def create(self, row: Model) -> None:
-        with self.step("create"):
-            again = copy(row)
-            again._state.adding = True
-            again.save()
+        again = copy(row)
+        # After a soft delete the row is still there, and this brings it back.
+        again._state.adding = not QuerySet(type(row)).filter(pk=row.pk).exists()
+        self.step("create", again.save)
 
-    @contextmanager
-    def step(self, name: str) -> Iterator[None]:
+    def step(self, name: str, write: Callable[[], object]) -> bool:
+        """Returns False if a constraint forbids the write."""
+        __tracebackhide__ = True
         self.read_all()  # A write can only be missed if there is an entry to go stale.
-        with transaction.atomic(router.db_for_write(self.contract.model)):
-            yield
+        try:
+            with transaction.atomic(router.db_for_write(self.contract.model)):
+                write()
+        except (IntegrityError, DataError):
+            return False
         self.compare(f"the step {name!r}")
         self.steps.append(name)
+        return True
 
     def read_all(self) -> dict[tuple[object, Key], object]:
         found = {}

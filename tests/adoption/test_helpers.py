@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 from django.db import OperationalError, connection
+from django.db.models import Model
 
 from django_cachecontract.testing import (
     advance_clock,
@@ -125,7 +126,7 @@ def test_sound_contracts_pass_the_check(db, name):
         "create",
         "change Item.code",
         "change Brand.name",
-        "move to another tenant",
+        "move Item to another tenant",
         "delete",
     }
     assert expected <= set(steps)
@@ -135,7 +136,28 @@ def test_the_check_follows_a_path_to_the_tenant(db):
     def make_slot():
         return Slot.objects.create(shelf=Shelf.objects.create(shop=ShopFactory()))
 
-    assert "move to another tenant" in check_contract(Slot.cached.by_height, make_slot)
+    steps = check_contract(Slot.cached.by_height, make_slot)
+    assert {"move Slot to another tenant", "move Shelf to another tenant"} <= set(steps)
+
+
+def test_the_check_copes_with_a_models_own_rules(db, monkeypatch):
+    def save(item, **options):
+        Model.save(item, **options)
+        item.brand.name  # noqa: B018
+
+    monkeypatch.setattr(Item, "save", save)
+    monkeypatch.setattr(Item, "delete", lambda i: Item.objects.filter(pk=i.pk).update(active=False))
+    assert {"change Item.brand", "create"} <= set(check_contract(Item.cached.on_sale, make_item))
+
+
+def test_the_check_leaves_out_a_delete_that_is_forbidden(db):
+    def make_ordered_product():
+        product = ProductFactory()
+        order = product.shop.orders.create(total=0)
+        return order.lines.create(product=product, quantity=1, unit_price=1).product
+
+    steps = check_contract(by_id, make_ordered_product)
+    assert ("change Product.name" in steps, "delete" in steps) == (True, False)
 
 
 @real_commits
@@ -164,3 +186,5 @@ def test_the_check_refuses_to_prove_nothing(db):
         check_contract(Item.cached.by_id, make_item)
     with pytest.raises(TypeError, match=r"saved app\.Item"):
         check_contract(Item.cached.by_id, Shop)
+    with pytest.raises(ValueError, match="a new row on each call"):
+        check_contract(Item.cached.by_id, Item.objects.first)
