@@ -1,7 +1,9 @@
 from django.db import models
 
+from .bookkeeping import OfThisDatabase
 
-class EdgeQueue(models.Model):
+
+class EdgeQueue(OfThisDatabase):
     """How far the CDN has been told of this database's changes, in one row."""
 
     id = models.SmallIntegerField(primary_key=True, default=1)
