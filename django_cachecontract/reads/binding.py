@@ -10,6 +10,8 @@ from functools import lru_cache
 from math import inf
 from typing import TYPE_CHECKING
 
+from django.db import DEFAULT_DB_ALIAS
+
 from .. import clock
 from ..conf import config
 from ..context import Scope
@@ -75,6 +77,8 @@ class Binding:
         # What is computed may draw on any contract, and so on any of the schema's tables.
         if self.schema is None or (self.schema and isinstance(source, ComputedSource)):
             self.per_schema = True
+        #: Whether it may be one tenant's, by its schema or by the database that a router chose.
+        self.is_partitioned = self.per_schema or database.alias != DEFAULT_DB_ALIAS
         where = schemas or self.schema
         shape = ascii(
             (

@@ -178,7 +178,7 @@ class Reader(Generic[Value]):
         self, scope: Scope, binding: Binding, tenant: object, varies: tuple[str, ...]
     ) -> Access:
         if scope.observer:
-            scope.observer.contract_used(binding.contract, tenant, binding.per_schema)
+            scope.observer.contract_used(binding.contract, tenant, binding.is_partitioned)
         access = Access(scope, binding, tenant, varies)
         scope.accesses[self, tenant, binding.database.alias, binding.schema, varies] = access
         return access
