@@ -8,7 +8,7 @@ from math import inf
 from django.http import HttpResponseBase
 
 from .. import clock
-from ..reads.binding import Access
+from ..reads.access import Access
 from . import headers
 from .conf import edge
 

@@ -9,7 +9,7 @@ from django.db import DEFAULT_DB_ALIAS
 from django.http import HttpRequest, HttpResponseBase
 
 from ..internals.pages import known_user, used_csp_nonce, used_csrf_token
-from ..reads.binding import Access
+from ..reads.access import Access
 from . import headers
 from .conf import edge
 from .usage import NO_STORE, Usage, is_personal

@@ -105,7 +105,7 @@ def _follow(
         queue.identity, queue.cursor = str(database.identity), None
     catalog = database.catalog
     while catalog.prefix is not None:
-        outbox.number(transaction)
+        database.tidy(transaction)
         seen = set(queue.seen) if queue.cursor is not None else set()
         page = outbox.read(transaction, catalog.prefix, queue.cursor, seen)
         database.refresh(transaction)  # Another release may have listed a watch.

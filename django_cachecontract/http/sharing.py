@@ -10,7 +10,7 @@ from django.http import HttpRequest, HttpResponseBase
 from django.utils.cache import patch_vary_headers
 from django.utils.translation import get_language, get_language_from_path
 
-from ..reads.binding import Access
+from ..reads.access import Access
 from . import budget, headers, objections, tags
 from .conf import edge
 from .usage import Usage

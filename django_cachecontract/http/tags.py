@@ -17,7 +17,7 @@ from django.utils.crypto import salted_hmac
 from ..conf import on_reset
 from ..declarations.changes import EVERYTHING, SWITCHES, Change, Watches, canonical, name_of
 from ..declarations.plans import Plan
-from ..reads.binding import Access
+from ..reads.access import Access
 from ..reads.sources import RowSource
 from ..stores import outbox
 

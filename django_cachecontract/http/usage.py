@@ -11,7 +11,7 @@ from ..context import Observer, Scope, current_scope
 from ..declarations.terms import Contract
 
 if TYPE_CHECKING:
-    from ..reads.binding import Access
+    from ..reads.access import Access
 
 #: Who may keep a response: any cache, the user's own, or none.
 ANYONE, PRIVATE, NO_STORE = range(3)

@@ -28,7 +28,7 @@ from ..declarations import registry
 from ..declarations.changes import Change, name_of, purge_name
 from ..declarations.terms import Contract
 from ..models.audits import Audit
-from ..reads.binding import Access
+from ..reads.access import Access
 from ..reads.sources import Request
 from ..stores import counters
 from ..stores.catalog import MAX_AGE

@@ -14,7 +14,7 @@ from ..declarations.model_terms import ModelContract
 from ..declarations.plans import Key
 from ..declarations.terms import Contract
 from ..reads import codec
-from ..reads.binding import Access
+from ..reads.access import Access
 from ..reads.reader import reader_for
 from ..stores.database import Database
 from ..stores.memory import Entry, memory

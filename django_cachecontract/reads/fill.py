@@ -139,7 +139,8 @@ def _fetch(
     if not tick:
         return wanted, []
 
-    mine, elsewhere = [], []
+    mine: list[Wanted] = []
+    elsewhere: list[Wanted] = []
     for each, (reply, number) in zip(wanted, found, strict=True):
         if isinstance(reply, bytes):
             if not _adopt(reading, each, reply, tick, started + number / 1000):

@@ -12,7 +12,6 @@ from .. import clock
 from ..conf import config
 from ..declarations.changes import EVERYTHING
 from ..exceptions import InvalidKey, ListTooLong, TenantRequired, UndeclaredDependency
-from ..stores.link import RedisUnavailable
 from ..stores.memory import Entry
 from ..stores.transactions import Sight, Stamp
 from . import codec
@@ -62,12 +61,7 @@ def share(
     for each in wanted:
         each.leased = False
     if (blobs or leased) and (ledger := reading.follower.ledger):
-        try:
-            failed = ledger.store(blobs, leased, owner)
-        except RedisUnavailable:
-            failed = len(blobs)
-        if failed:
-            reading.events["store_failed"] += failed
+        ledger.store(blobs, leased, owner, reading.binding.counts.note_failed_stores)
 
 
 def _load(reading: Reading, wanted: list[Wanted], blobs: list[tuple[bytes, bytes, int]]) -> None:

@@ -11,13 +11,11 @@ from ..declarations.plans import Key
 from ..stores.memory import Entry, memory
 from ..stores.transactions import Transaction
 from . import events, existence, loading
-from .binding import ON, SHADOW, Access
+from .access import CHUNK, Access
+from .binding import ON, SHADOW
 from .computed import computing
 from .fill import fill
 from .wanted import Reading, Wanted
-
-#: Keys per Redis round trip and per query.
-CHUNK = 500
 
 
 def read(

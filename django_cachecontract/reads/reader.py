@@ -27,7 +27,8 @@ from ..stores.database import Database
 from ..stores.memory import Entry
 from ..stores.transactions import Transaction, schema_switching
 from . import events, lookup, vary
-from .binding import Access, Binding, Workload
+from .access import CHUNK, Access
+from .binding import Binding, Workload
 from .computed import ValueSource, computing
 from .sources import Request, RowSource, Source
 
@@ -65,8 +66,8 @@ class Reader(Generic[Value]):
         """The value for a key. A ``CachedRow`` raises ``DoesNotExist`` when there is none."""
         contract = self._contract or self.contract
         both = contract.identify(key)
-        access = self._ready_access(contract, both[1], True)
-        entry = access and access.hit(both[1])
+        access = self._known_access(contract, True)
+        entry = access.hit(both[1]) if access and access.is_ready(both[1], True) else None
         if entry and not entry.absent:
             return entry.copy()  # type: ignore[no-any-return]
         return self._only({} if entry else self._read([both]))
@@ -76,18 +77,12 @@ class Reader(Generic[Value]):
         return self._get_many(self._identify_all(keys))
 
     async def aget(self, *key: object) -> Value:
-        both = self.contract.identify(key)
-        found, missing = self._from_memory([both], False)
-        return self._only(await sync_to_async(self._get_many)(missing) if missing else found)
+        return self._only(await self._aget_many([self.contract.identify(key)]))
 
     async def aget_many(self, keys: Iterable[object]) -> dict[Any, Value]:
         if hasattr(keys, "__aiter__"):  # A queryset of keys, say.
             keys = [key async for key in keys]
-        wanted = self._identify_all(keys)
-        found, missing = self._from_memory(wanted, False)
-        if missing:
-            found = _in_order(wanted, found | await sync_to_async(self._get_many)(missing))
-        return found
+        return await self._aget_many(self._identify_all(keys))
 
     def refresh(self, keys: Iterable[object], within: float) -> None:
         """Load the keys that are missing, or that would expire within this many seconds."""
@@ -114,30 +109,22 @@ class Reader(Generic[Value]):
         return list({both[1]: both for both in wanted}.values())
 
     def _get_many(self, wanted: list[tuple[Key, Key]]) -> dict[Any, Value]:
-        found, missing = self._from_memory(wanted, True)
+        access = self._known_access(self.contract, True) if wanted else None
+        found, missing = access.hits(wanted, True) if access else ({}, wanted)
         if not missing:
             return found
         return _in_order(wanted, found | self._read(missing)) if found else self._read(missing)
 
-    def _from_memory(
-        self, wanted: list[tuple[Key, Key]], may_block: bool
-    ) -> tuple[dict[Any, Value], list[tuple[Key, Key]]]:
-        found, missing = {}, []
-        for start in range(0, len(wanted), lookup.CHUNK):
-            chunk = wanted[start : start + lookup.CHUNK]
-            access = self._ready_access(self.contract, chunk[0][1], may_block)
-            if access is None:
-                return found, missing + wanted[start:]
-            hit = access.hit
-            for key, key_id in chunk:
-                entry = hit(key_id)
-                if entry is None:
-                    missing.append((key, key_id))
-                elif not entry.absent:
-                    found[key[0] if len(key) == 1 else key] = entry.copy()
-        return found, missing
+    async def _aget_many(self, wanted: list[tuple[Key, Key]]) -> dict[Any, Value]:
+        access = self._known_access(self.contract, False) if wanted else None
+        if access and access.lacks_only_a_check(wanted[0][1]):
+            await access.follower.try_catching_up()
+        found, missing = access.hits(wanted, False) if access else ({}, wanted)
+        if not missing:
+            return found
+        return _in_order(wanted, found | await sync_to_async(self._get_many)(missing))
 
-    def _ready_access(self, contract: Contract, first: Key, may_block: bool) -> Access | None:
+    def _known_access(self, contract: Contract, may_block: bool) -> Access | None:
         """The way to a hit, unless this read needs a closer look. Blocks only if it may."""
         scope, tenant = current_scope.get(), None
         if contract.scoped:
@@ -154,8 +141,6 @@ class Reader(Generic[Value]):
         schema: str | None = ""
         varies: tuple[str, ...] = ()
         if scope is None:
-            if not may_block:
-                return None
             scope = Scope()
         if router.routers or contract.vary or schema_switching:
             if schema_switching and not may_block:
@@ -172,7 +157,7 @@ class Reader(Generic[Value]):
             if binding is None:
                 return None
             access = self._open(scope, binding, tenant, varies)
-        return access if access.is_ready(first, may_block) else None
+        return access
 
     def _open(
         self, scope: Scope, binding: Binding, tenant: object, varies: tuple[str, ...]
@@ -211,10 +196,8 @@ class Reader(Generic[Value]):
         began = perf_counter()
         counts, token = counters.of(self.contract.label), computing.set(None)
         try:
-            for start in range(0, len(keys), lookup.CHUNK):
-                found |= access.binding.source.read_plainly(
-                    request, keys[start : start + lookup.CHUNK]
-                )
+            for start in range(0, len(keys), CHUNK):
+                found |= access.binding.source.read_plainly(request, keys[start : start + CHUNK])
         finally:
             computing.reset(token)
         seconds = perf_counter() - began

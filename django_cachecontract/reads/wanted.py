@@ -11,7 +11,7 @@ from .. import clock
 from ..declarations.plans import Key
 from ..stores.memory import PURGE_NAMES, Entry
 from ..stores.transactions import Transaction
-from .binding import Access
+from .access import Access
 from .flights import Flight
 from .footprint import footprint
 from .sources import Request

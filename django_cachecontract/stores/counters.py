@@ -29,6 +29,10 @@ class Counts:
         #: Seconds. Whoever stores it sets it back to zero.
         self.worst_stale = 0.0
 
+    def note_failed_stores(self, count: int) -> None:
+        if count:
+            self.events["store_failed"] += count
+
     def as_counter(self) -> Counter[str]:
         return Counter({**self.events.copy(), **{name: getattr(self, name) for name in OUTCOMES}})
 

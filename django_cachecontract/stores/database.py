@@ -17,7 +17,7 @@ from ..declarations.changes import EVERYTHING, SWITCHES
 from ..declarations.plans import Plan, plan_for
 from ..declarations.terms import Contract
 from ..internals.connections import in_own_atomic, test_case_block
-from . import drain, outbox
+from . import drain, outbox, upkeep
 from .catalog import MAX_AGE, Catalog
 from .follower import Follower
 from .ledger import Ledger
@@ -166,13 +166,15 @@ class Database:
                 self._listed = clock.now()
                 self.catalog.list_own(transaction)
                 self.refresh(transaction, 0.2)
-            if self._tidying_is_due:
-                self._tidied, self.follower.unnumbered = clock.now(), 0
-                if outbox.number(transaction) == outbox.BATCH_ROWS:
-                    self.follower.unnumbered = outbox.BATCH_ROWS
-                outbox.prune(transaction)
+            if self._tidying_is_due and self.tidy(transaction).numbered == outbox.BATCH_ROWS:
+                self.follower.unnumbered = outbox.BATCH_ROWS
         except db.Error:
             logger.debug("Tidying the outbox failed.", exc_info=True)
+
+    def tidy(self, transaction: Transaction) -> upkeep.Tidied:
+        self._tidied, self.follower.unnumbered = clock.now(), 0
+        prefix = self.catalog.prefix
+        return upkeep.Tidied() if prefix is None else upkeep.tidy(transaction, prefix)
 
     def drain(self, transaction: Transaction, time_limit: float = float("inf")) -> int:
         """Number, deliver and prune until the outbox is done. Returns the changes delivered."""
@@ -184,7 +186,7 @@ class Database:
             return 0
         deadline, delivered, ledger = clock.now() + time_limit, 0, self.follower.ledger
         while True:
-            more = outbox.number(transaction) == outbox.BATCH_ROWS
+            more = max(self.tidy(transaction)) >= outbox.BATCH_ROWS
             if ledger:
                 try:
                     step = drain.step(transaction, self.catalog, ledger, exclusive=False)
@@ -193,7 +195,6 @@ class Database:
                 else:
                     delivered += step.delivered if step else 0
                     more = more or bool(step and step.moved and not step.finished)
-            more |= outbox.prune(transaction) >= outbox.BATCH_ROWS
             if not more or clock.now() > deadline:
                 self._adopt_identity()
                 return delivered

@@ -30,6 +30,8 @@ class Dialect:
     payload = "payload"
     #: Appended to a SELECT to hold its rows until the statement that changes them.
     lock_for = {"UPDATE": " FOR UPDATE", "DELETE": " FOR UPDATE"}
+    #: The same, for a SELECT in an unobtrusive transaction.
+    lock_if_free = " FOR UPDATE"
 
     def locate(self, query: Query) -> str | None:
         """What goes before our tables' names, or None where they don't exist."""
@@ -81,6 +83,7 @@ class Dialect:
 
 class PostgreSQL(Dialect):
     lock_for = {"UPDATE": " FOR NO KEY UPDATE", "DELETE": " FOR UPDATE"}
+    lock_if_free = " FOR UPDATE SKIP LOCKED"
 
     def locate(self, query: Query) -> str | None:
         found = query(
@@ -131,6 +134,7 @@ class SQLite(Dialect):
     # Upgrading a read lock fails at once when another writer is ahead, so start as a writer.
     begin = "BEGIN IMMEDIATE"
     lock_for = {"UPDATE": "", "DELETE": ""}
+    lock_if_free = ""
     payload = "CAST(payload AS BLOB)"
 
     def locate(self, query: Query) -> str | None:

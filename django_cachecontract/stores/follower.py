@@ -70,6 +70,9 @@ class Follower:
     def catch_up_with_ledger(self) -> None:
         """The common part of ``sync()``, which needs no database connection."""
 
+    async def try_catching_up(self) -> None:
+        """The same on the event loop, where that can be done without blocking it."""
+
     def fetch(
         self, keys: Sequence[bytes], owner: int, lease: float, min_ttl: float
     ) -> tuple[int, list[tuple[bytes | int, int]]] | None:

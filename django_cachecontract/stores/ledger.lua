@@ -31,48 +31,47 @@ local function words(text)
 end
 
 local function head()
-  local top = redis.call('ZRANGE', ledger, -1, -1, 'WITHSCORES')
+  local top = redis.call('ZRANGE', ledger, '-1', '-1', 'WITHSCORES')
   if top[1] and (#top[1] ~= POSITION or not top[2]:match('^%d+$')) then error('WRONGTYPE ledger') end
   return top[1], tonumber(top[2])
 end
 
-local function append(names, nonce, capacity)
-  local _, score = head()
-  local members, at = {}, string.format('%d', (score or 0) + 1)
+-- Takes the head's score, and returns the new head.
+local function append(score, names, nonce, capacity)
+  score = (score or 0) + 2
+  local members, at = {}, string.format('%d', score - 1)
   for i = 1, #names, NAME do
     members[#members + 1] = at
     members[#members + 1] = names:sub(i, i + NAME - 1)
   end
-  members[#members + 1] = string.format('%d', (score or 0) + 2)
+  members[#members + 1] = string.format('%d', score)
   -- The time makes a repeated command yield a new position.
   members[#members + 1] = nonce .. struct.pack('I4', now % 2 ^ 32)
   in_chunks('ZADD', ledger, members)
-  redis.call('ZREMRANGEBYRANK', ledger, 0, -capacity - 1)
+  redis.call('ZREMRANGEBYRANK', ledger, '0', string.format('%d', -capacity - 1))
+  return members[#members], score
 end
 
 local function keep_for_a_day()
   for i = 1, 3 do redis.call('EXPIRE', KEYS[i], 86400) end
 end
 
--- What a process at `position` has missed. `names` is 0 if the ledger doesn't hold that position,
--- and 1 if too much has happened since.
-local function report()
-  local top, score = head()
-  local names = 0
-  if top == position then
-    names = ''
-  else
-    local since = redis.call('ZSCORE', ledger, position)
-    if since and redis.call('ZCOUNT', ledger, '(' .. since, '+inf') > 30000 then
-      names = 1
-    elseif since then
-      names = {}
-      for _, member in ipairs(redis.call('ZRANGE', ledger, '(' .. since, '+inf', 'BYSCORE')) do
-        if #member == NAME then names[#names + 1] = member end
-      end
-      names = table.concat(names)
-    end
+-- The names after `position`: 0 if the ledger doesn't hold it, and 1 if there are too many.
+local function missed()
+  local since = redis.call('ZSCORE', ledger, position)
+  if not since then return 0 end
+  if redis.call('ZCOUNT', ledger, '(' .. since, '+inf') > 30000 then return 1 end
+  local names = {}
+  for _, member in ipairs(redis.call('ZRANGE', ledger, '(' .. since, '+inf', 'BYSCORE')) do
+    if #member == NAME then names[#names + 1] = member end
   end
+  return table.concat(names)
+end
+
+-- What a process at `position` needs to know. Takes the head and the names, if they are at hand.
+local function report(top, score, names)
+  if not top then top, score = head() end
+  names = names or (top == position and '' or missed())
   local progress = redis.call('HMGET', state, 'watermark', 'cursor', 'newest')
   local watermark, cursor, newest = tonumber(progress[1]) or 0, progress[2] or '', progress[3] or ''
   return {top or '', score or 0, names, now, watermark, cursor, newest}
@@ -84,16 +83,16 @@ end
 
 if operation == 'deliver' then
   local names, nonce, capacity, delivered = unpack(ARGV, 3)
-  local is_new = not head()
-  append(names, nonce, capacity)
+  local previous, score = head()
+  local top, new_score = append(score, names, nonce, capacity)
   -- Marks spare the drain a second delivery, and show it when the database has lost a commit.
   local waiting = redis.call('SCARD', marks)
   if waiting < 20000 then in_chunks('SADD', marks, words(delivered)) end
   -- Followers remember the newest, in case the database and Redis both lose it.
   local newest = delivered:match('(%S+)$', -21)
   if newest then redis.call('HSET', state, 'newest', newest) end
-  if is_new or waiting == 0 or redis.call('PTTL', state) == -1 then keep_for_a_day() end
-  return report()
+  if not previous or waiting == 0 or redis.call('PTTL', state) == -1 then keep_for_a_day() end
+  return report(top, new_score, previous == position and names)
 end
 
 -- KEYS continue with a lease for each entry, then the entries themselves. In a cluster those live in
@@ -166,7 +165,7 @@ if operation == 'begin_drain' then
     redis.call('DEL', ledger, state, marks)
     redis.call('HSET', state, 'cursor', 'new')
   end
-  if not head() then append('', nonce, 1) end
+  if not head() then append(0, '', nonce, 1) end
   keep_for_a_day()
   return {report(), redis.call('SMEMBERS', marks)}
 end
@@ -178,7 +177,7 @@ if operation == 'finish_drain' then
   if redis.call('HGET', state, 'cursor') ~= from or not redis.call('ZSCORE', ledger, position) then
     return 0
   end
-  if names ~= '' then append(names, nonce, capacity) end
+  if names ~= '' then append(select(2, head()), names, nonce, capacity) end
   if rewound == '1' then redis.call('DEL', marks) end
   local newest = redis.call('HGET', state, 'newest')
   if rewound == '1' or (newest and (' ' .. settled .. ' '):find(' ' .. newest .. ' ', 1, true)) then

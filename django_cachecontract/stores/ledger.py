@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from importlib.resources import files
 from typing import Any, NamedTuple
 
@@ -81,10 +81,13 @@ class Ledger:
         try:
             return self.link.run(_SCRIPT, keys, args)
         except RedisUnavailable as error:
-            if isinstance(error.__cause__, ResponseError) and "WRONGTYPE" in str(error.__cause__):
-                self.link.breaker.is_open = False  # Redis is well: something else used our keys.
-                self.link.breaker.call(self.link.client.delete, *self._keys)
+            self._clear_garbage(error)
             raise
+
+    def _clear_garbage(self, error: RedisUnavailable) -> None:
+        if isinstance(error.__cause__, ResponseError) and "WRONGTYPE" in str(error.__cause__):
+            self.link.breaker.is_open = False  # Redis is well: something else used our keys.
+            self.link.breaker.call(self.link.client.delete, *self._keys)
 
     def _report(self, position: bytes, reply: Sequence[Any]) -> Report:
         report = Report(*reply)
@@ -97,6 +100,19 @@ class Ledger:
     def catch_up(self, position: bytes) -> Report:
         return self._report(position, self._run(self._keys, b"catch_up", position))
 
+    async def try_catching_up(self, position: bytes) -> Report | None:
+        reply = await self.link.try_on_loop(_SCRIPT, self._keys, (b"catch_up", position))
+        return self._report(position, reply) if reply else None
+
+    def ends_at(self, position: bytes) -> bool:
+        """Whether there is nothing to catch up on. Quicker than asking the script."""
+        try:
+            newest = self.link.ask(b"ZRANGE", self._keys[0], b"-1", b"-1")
+        except RedisUnavailable as error:
+            self._clear_garbage(error)
+            raise
+        return bool(newest == [position] and self._reconnections == self.link.reconnections)
+
     def deliver(self, position: bytes, names: Collection[bytes], marks: Iterable[int]) -> Report:
         arguments = (b"".join(names), os.urandom(8), config().LEDGER_SIZE, _words(marks))
         return self._report(position, self._run(self._keys, b"deliver", position, *arguments))
@@ -104,8 +120,8 @@ class Ledger:
     def fetch(
         self, position: bytes, keys: Sequence[bytes], owner: int, lease: float, min_ttl: float
     ) -> tuple[Report, list[tuple[bytes | int, int]]]:
-        """For each key: a valid entry and its milliseconds left, or its lease's owner and whether an
-        invalid entry was there. An entry with under ``min_ttl`` seconds left counts as missing.
+        """For each key: a valid entry and its milliseconds left, or its lease's owner and whether
+        an invalid entry was there. An entry with under ``min_ttl`` seconds left counts as missing.
         """
         script_keys = [*self._keys, *map(self._lease, keys)]
         args = [b"fetch", position, len(keys), owner, int(lease * 1000) + 1, int(min_ttl * 1000)]
@@ -118,20 +134,33 @@ class Ledger:
         return self._report(position, reply[:7]), list(zip(reply[7::2], reply[8::2], strict=True))
 
     def store(
-        self, entries: Sequence[tuple[bytes, bytes, int]], leased: Sequence[bytes], owner: int
-    ) -> int:
-        """Set ``(key, blob, milliseconds)`` entries, and release leases. Counts the failures."""
+        self,
+        entries: Sequence[tuple[bytes, bytes, int]],
+        leased: Sequence[bytes],
+        owner: int,
+        note_failures: Callable[[int], None],
+    ) -> None:
+        """Set ``(key, blob, milliseconds)`` entries and release leases, without waiting."""
         script_keys = [*self._keys, *map(self._lease, leased)]
         args: list[Any] = [b"store", b"", len(leased), owner]
-        failed = 0
-        if self.link.has_one_slot:
-            for key, blob, lifetime in entries:
-                script_keys.append(key)
-                args += (blob, lifetime)
-        else:
-            replies = self._pipeline([("SET", key, blob, "PX", ms) for key, blob, ms in entries])
-            failed = sum(isinstance(reply, Exception) for reply in replies)
-        return failed + int(self._run(script_keys, *args))
+        count = len(entries)
+
+        def finish(refused: int | None) -> None:
+            note_failures(count if refused is None else refused)
+
+        try:
+            if self.link.has_one_slot:
+                for key, blob, lifetime in entries:
+                    script_keys.append(key)
+                    args += (blob, lifetime)
+            else:
+                replies = self._pipeline(
+                    [("SET", key, blob, "PX", ms) for key, blob, ms in entries]
+                )
+                finish(sum(isinstance(reply, Exception) for reply in replies))
+            self.link.run(_SCRIPT, script_keys, args, finish)
+        except RedisUnavailable:
+            finish(None)
 
     def begin_drain(self, *, exclusive: bool, restart: int | None = None) -> DrainStart | None:
         """None if ``exclusive`` and another drain is running. At cursor ``restart``, start anew."""

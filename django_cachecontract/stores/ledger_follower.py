@@ -25,6 +25,9 @@ from .transactions import Sight, Stamp, Transaction
 PATIENCE = 0.1
 #: A larger jump between Redis's clock and ours means another server, whose watermark we distrust.
 MAX_CLOCK_JUMP = 0.1
+#: After an answer with no news, scopes only check that there still is none, for this long. That
+#: check brings no watermark, so the proof ages meanwhile.
+QUIET_SPELL = 0.05
 
 
 class Request(NamedTuple):
@@ -46,6 +49,7 @@ class LedgerFollower(Follower):
         #: Rises on joining and on leaving the ledger. Answers from an earlier stint are void.
         self._stint = 0
         self._clock_offset = (0.0, 0.0)
+        self._quiet_until = clock.NEVER
         self._joining = threading.Lock()
         self._draining = threading.Lock()
 
@@ -62,11 +66,23 @@ class LedgerFollower(Follower):
         return super().sync(transaction, ticket, max_stale)
 
     def catch_up_with_ledger(self) -> None:
-        if self.stamp.position:
-            try:
+        request = self._request()
+        if not request.position:
+            return
+        try:
+            if request.time < self._quiet_until and self.ledger.ends_at(request.position):
+                with self._state:
+                    if request.stint == self._stint:
+                        self.synced = max(self.synced, request.ticket)
+            else:
                 self._catch_up()
-            except RedisUnavailable:
-                return
+        except RedisUnavailable:
+            self.leave()
+
+    async def try_catching_up(self) -> None:
+        request = self._request()
+        if request.position and (report := await self.ledger.try_catching_up(request.position)):
+            self._absorb(request, report)
 
     def deliver(self, names: Collection[bytes], marks: Collection[int]) -> bool:
         super().deliver(names, marks)
@@ -134,6 +150,7 @@ class LedgerFollower(Follower):
                 self._leave()
                 return None
             self._clock_offset = offset
+            self._quiet_until = clock.NEVER if names else now + QUIET_SPELL
             if score > self._score:  # Another thread may have brought a later answer.
                 self._hear(set(split_names(names)) if type(names) is bytes else {EVERYTHING}, now)
                 self._score, self.stamp = score, Stamp(self.stamp.tick, position)

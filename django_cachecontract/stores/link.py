@@ -21,6 +21,7 @@ from redis.sentinel import Sentinel, SentinelConnectionPool
 from .. import clock
 from ..conf import config, on_reset
 from . import counters
+from .line import Callback, Command, Line
 
 logger = logging.getLogger("django_cachecontract")
 Result = TypeVar("Result")
@@ -56,14 +57,14 @@ class Breaker:
         try:
             result = function(*args)
         except (RedisError, RedisClusterException, OSError) as error:
-            self._trip(error)
+            self.trip(error)
             raise RedisUnavailable(type(error).__name__) from error
         if probing and self.is_open:
             self.is_open = False
             logger.warning("Redis is back: the breaker closed.")
         return result
 
-    def _trip(self, error: Exception) -> None:
+    def trip(self, error: Exception) -> None:
         counters.project.events["redis_error"] += 1
         with self._lock:
             if not self.is_open:
@@ -94,7 +95,7 @@ class Link:
         self._backend = backend
         self._alias = alias
         self._client: Any = None
-        self._idle: list[Any] = []
+        self._idle: list[Line] = []
 
     @property
     def client(self) -> Any:
@@ -103,38 +104,70 @@ class Link:
             self._client = self._connect()
         return self._client
 
-    def run(self, script: Script, keys: Sequence[Any], args: Sequence[Any]) -> Any:
-        return self.breaker.call(self._run, script, (len(keys), *keys, *args))
+    def ask(self, *command: bytes) -> Any:
+        return self.breaker.call(self._send, command)
 
-    def _run(self, script: Script, arguments: tuple[Any, ...]) -> Any:
-        try:
-            return self._send(b"EVALSHA", script.sha, *arguments)
-        except NoScriptError:
-            return self._send(b"EVAL", script.source, *arguments)
+    def run(
+        self,
+        script: Script,
+        keys: Sequence[Any],
+        args: Sequence[Any],
+        later: Callback | None = None,
+    ) -> Any:
+        """With ``later``, nobody waits for the reply, and it goes there in the end."""
+        return self.breaker.call(self._run, script, (len(keys), *keys, *args), later)
 
-    def _send(self, *command: Any) -> Any:
-        # Holding bare connections halves the cost of a round trip through the client and its pool.
+    async def try_on_loop(self, script: Script, keys: Sequence[Any], args: Sequence[Any]) -> Any:
+        """``run()`` on a line that is open already. None means that a thread has to do it."""
+        if self.breaker.is_open or not (line := self._take_line()):
+            return None
         try:
-            connection, reused = self._idle.pop(), True
-        except IndexError:
-            pool = self.client.connection_pool
-            connection, reused = pool.connection_class(**pool.connection_kwargs), False
-            connection.connect()
+            self.breaker.call(line.send, (b"EVALSHA", script.sha, len(keys), *keys, *args))
+            reply = await line.receive(config().REDIS_TIMEOUT)
+        except (RedisError, RedisUnavailable, NotImplementedError) as error:  # The last: Windows.
+            self._hang_up(line, error)
+            if isinstance(error, redis.TimeoutError):
+                self.breaker.trip(error)
+            return None
+        except BaseException:
+            line.close()
+            raise
+        self._idle.append(line)
+        return reply
+
+    def _run(self, script: Script, arguments: Command, later: Callback | None = None) -> Any:
         try:
-            connection.send_packed_command(connection.pack_command(*command), check_health=False)
-            reply = connection.read_response()
+            return self._send((b"EVALSHA", script.sha, *arguments), later)
         except NoScriptError:
-            self._idle.append(connection)
+            return self._send((b"EVAL", script.source, *arguments), later)
+
+    def _send(self, command: Command, later: Callback | None = None) -> Any:
+        reused = self._take_line()
+        line = reused or Line(self.client.connection_pool)
+        try:
+            reply = line.exchange(command, later)
+        except NoScriptError:
+            self._idle.append(line)
             raise
         except BaseException as error:
-            connection.disconnect()
-            self._idle.clear()
+            self._hang_up(line, error)
             if reused and isinstance(error, redis.ConnectionError):
-                self.reconnections += 1
-                return self._send(*command)  # The server may just have closed an idle connection.
+                return self._send(command, later)  # The server may just have closed an idle line.
             raise
-        self._idle.append(connection)
+        self._idle.append(line)
         return reply
+
+    def _take_line(self) -> Line | None:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return None
+
+    def _hang_up(self, line: Line, error: BaseException) -> None:
+        self.reconnections += isinstance(error, redis.ConnectionError)
+        line.close()
+        while idle := self._take_line():
+            idle.close()
 
     def _patience(self) -> dict[str, Any]:
         timeout = config().REDIS_TIMEOUT
@@ -176,8 +209,9 @@ class ClusterLink(Link):
 
     has_one_slot = False
 
-    def _send(self, *command: Any) -> Any:
-        return self.client.execute_command(command[0].decode(), *command[1:])
+    def _send(self, command: Any, later: Callback | None = None) -> Any:
+        reply = self.client.execute_command(command[0].decode(), *command[1:])
+        return later(reply) if later else reply
 
     def _connect(self) -> Any:
         pools = self._pools()

@@ -1,4 +1,4 @@
-"""The outbox as a log: append to it, number it, read it from a cursor, and prune it.
+"""The outbox as a log: append to it, and read it from a cursor. ``upkeep`` numbers and prunes it.
 
 Rows become visible in commit order, which no id follows. So committed rows are numbered in batches
 under one lock, and a follower asks for those that are unnumbered or numbered after its cursor.
@@ -8,18 +8,11 @@ from __future__ import annotations
 
 import logging
 import secrets
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-from datetime import timedelta
 from itertools import islice
 
-from django.db import OperationalError
-from django.db.models import Q
-from django.db.models.functions import Now
-
-from ..conf import config
 from ..declarations.changes import EVERYTHING, Change, Watches
-from ..models import Log, Outbox
 from ..models.bookkeeping import UNNUMBERED
 from .transactions import Transaction
 
@@ -148,54 +141,3 @@ def names_of(changes: Iterable[Change], watches: Watches) -> set[bytes]:
             change = Change(change.table, change.verb, changed=change.changed)
         names |= change.affected_names(watches)
     return names
-
-
-def number(transaction: Transaction) -> int:
-    """Number one batch of committed rows, outside a transaction. Returns how many."""
-    rows = Outbox.objects.using(transaction.connection.alias)
-    waiting = rows.filter(batch=UNNUMBERED).values_list("mark", flat=True)
-
-    def number_batch(log: Log) -> int:
-        if marks := list(waiting[:BATCH_ROWS]):
-            log.last_batch += 1 + secrets.randbits(24)
-            log.save(update_fields=["last_batch"])
-            rows.filter(mark__in=marks).update(batch=log.last_batch, numbered=Now())
-        return len(marks)
-
-    with transaction:
-        return _with_log_locked(transaction, number_batch) if waiting.exists() else 0
-
-
-def prune(transaction: Transaction) -> int:
-    """Delete some of the batches that are past retention, oldest first. Returns how many rows."""
-    rows = Outbox.objects.using(transaction.connection.alias)
-    expired = Q(numbered__lt=Now() - timedelta(seconds=config().OUTBOX_RETENTION))
-    oldest = rows.filter(batch__lt=UNNUMBERED).order_by("batch").annotate(expired=expired)
-
-    def delete_batches(log: Log) -> int:
-        candidates = oldest.values_list("batch", "expired")[:BATCH_ROWS]
-        through = max((batch for batch, old in candidates if old), default=None)
-        if through is None:
-            return 0
-        log.pruned_through = through
-        log.save(update_fields=["pruned_through"])
-        return rows.filter(batch__lte=through).delete()[0]
-
-    with transaction:
-        is_due = oldest.values_list("expired", flat=True).first()
-        return _with_log_locked(transaction, delete_batches) if is_due else 0
-
-
-def _with_log_locked(transaction: Transaction, work: Callable[[Log], int]) -> int:
-    """Gives 0 rather than wait for a lock, since a reader may be doing this."""
-    connection, dialect = transaction.connection, transaction.dialect
-    try:
-        with dialect.unobtrusive_transaction(connection, transaction.query):
-            # MariaDB's SKIP LOCKED gives another error when there is no time to wait.
-            logs = Log.objects.select_for_update(skip_locked=connection.vendor != "mysql")
-            log = logs.using(connection.alias).first()
-            return work(log) if log else 0
-    except OperationalError as error:
-        if dialect.is_busy(error.__cause__):
-            return 0
-        raise

@@ -128,18 +128,24 @@ class _SimulatedLink(_Link):
         super().__init__(*args)
         self.simulation, self.process = simulation, simulation.current
 
-    def run(self, script, keys, args):
-        return self.breaker.call(self._simulate, script, keys, args)
+    def ask(self, *command):
+        return self.breaker.call(self._simulate, lambda now: self._send(command))
 
-    def _simulate(self, script, keys, args):
+    def run(self, script, keys, args, later=None):
+        def run(now):
+            return self._run(script, (len(keys), *keys, *args, now))
+
+        reply = self.breaker.call(self._simulate, run)
+        self.process.deliveries += args[0] == b"deliver"
+        return later(reply) if later else reply
+
+    def _simulate(self, send):
         process = self.process
         process.io()
         if process.loses == "requests":
             raise redis.ConnectionError
-        now = int(self.simulation.now() * 1e6)
-        reply = self._run(script, (len(keys), *keys, *args, now))
+        reply = send(int(self.simulation.now() * 1e6))
         process.io()
         if process.loses:
             raise redis.TimeoutError
-        process.deliveries += args[0] == b"deliver"
         return reply

@@ -6,7 +6,7 @@ from collections import Counter
 from contextlib import suppress
 
 import pytest
-from django.db import OperationalError, connection, transaction
+from django.db import IntegrityError, OperationalError, connection, transaction
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
@@ -200,10 +200,11 @@ class Promises(RuleBasedStateMachine):
             self.quietly(connection.ensure_connection)
         try:
             action(worker)
-        except OperationalError as error:
-            # In one thread, nobody can wait for a lock. The ORM alone would fail in the same way.
+        except (OperationalError, IntegrityError) as error:
+            # In one thread, nobody can wait for a lock, and an old snapshot hides a taken id. The
+            # ORM alone would fail in the same way.
             if not getattr(action, "writes", False) or not any(
-                word in str(error) for word in ("lock", "serialize")
+                word in str(error) for word in ("lock", "serialize", "app_ticket_pkey")
             ):
                 raise
             worker.writes = []

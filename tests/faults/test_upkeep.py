@@ -43,9 +43,8 @@ def test_a_reader_that_slept_through_the_pruning_starts_afresh(stack, short_rete
     ticket, idle = new_ticket(), stack.process()
     idle.call(warm, ticket, "brief")
     write_without_delivery(ticket, "new")
-    _, current = open_database("default")
-    outbox.number(current)
-    wait_until(lambda: outbox.prune(current) >= 0 and not Outbox.objects.exists())
+    kept, current = open_database("default")
+    wait_until(lambda: kept.tidy(current) and not Outbox.objects.exists())
     outwait("brief")
 
     assert idle.call(read, ticket, "brief") == idle.call(warm, ticket, "brief") == "new"

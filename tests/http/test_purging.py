@@ -20,7 +20,6 @@ from django_cachecontract.http.backends import Fastly
 from django_cachecontract.models import Log, Outbox
 from django_cachecontract.operations import audit, controls, erasing
 from django_cachecontract.operations.draining import drain
-from django_cachecontract.stores import outbox
 from django_cachecontract.stores.database import open_database
 from django_cachecontract.writes.delivery import publish
 from tests.app.models.pages import Leaflet, Poster
@@ -189,7 +188,8 @@ def test_a_first_run_a_gap_and_a_flood_purge_everything(site, cdn):
     cdn.settle()
 
     site.north.save()
-    outbox.number(open_database("default")[1])
+    database, current = open_database("default")
+    database.tidy(current)
     Outbox.objects.all().delete()
     Log.objects.update(pruned_through=Log.objects.get().last_batch)
     assert cdn.purged() == everything()

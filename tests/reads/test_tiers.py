@@ -16,7 +16,7 @@ from django_cachecontract import InvalidKey, TenantRequired, bypass, clock, scop
 from django_cachecontract.exceptions import ListTooLong, UndeclaredDependency
 from django_cachecontract.reads import reader, sources
 from django_cachecontract.stores import counters
-from django_cachecontract.stores.link import Link
+from django_cachecontract.stores.line import Line
 from django_cachecontract.stores.memory import memory
 from testproject.shop.models import Product, Review
 from tests.app.models.catalog import Greeting, Item, ItemProxy, Pair, role
@@ -70,9 +70,11 @@ def test_a_scope_of_hits_makes_one_round_trip(stack):
     pks = [ProductFactory(shop=shop).pk for _ in range(20)]
     with tenant(shop):
         Product.cached.by_id.get_many(pks)
-        with mock.patch.object(Link, "run", autospec=True, side_effect=Link.run) as run, scope():
-            assert [Product.cached.by_id.get(pk).pk for pk in pks] == pks
-    assert run.call_count == 1
+        with mock.patch.object(Line, "send", autospec=True, side_effect=Line.send) as send:
+            for scopes in (1, 2, 3):
+                with scope():
+                    assert [Product.cached.by_id.get(pk).pk for pk in pks] == pks
+                assert send.call_count == scopes
 
 
 def test_tenants_never_see_each_other(stack):

@@ -229,9 +229,9 @@ def commands():
     """Counts the ledger's operations that this process sends to Redis."""
     run, sent = Link.run, Counter()
 
-    def noted(self, script, keys, args):
+    def noted(self, script, keys, args, later=None):
         sent[args[0].decode()] += 1
-        return run(self, script, keys, args)
+        return run(self, script, keys, args, later)
 
     with mock.patch.object(Link, "run", noted):
         yield sent

@@ -1,0 +1,99 @@
+"""The short cuts on the way to Redis keep the promises."""
+
+import asyncio
+from unittest import mock
+
+import pytest
+from asgiref.sync import async_to_sync
+
+from django_cachecontract import scope, tenant
+from django_cachecontract.reads import reader
+from django_cachecontract.stores import counters, ledger_follower
+from django_cachecontract.stores.link import link
+from django_cachecontract.tasks import drain_outbox
+from testproject.shop.models import Product
+from tests.harness import wait_until
+from tests.harness.factories import ProductFactory
+
+pytestmark = pytest.mark.stacks("postgres-redis")
+
+
+def read(product):
+    with scope(), tenant(product.shop_id):
+        return Product.cached.by_id.get(product.pk).name
+
+
+async def aread(product):
+    with scope(), tenant(product.shop_id):
+        return (await Product.cached.by_id.aget(product.pk)).name
+
+
+def rename(pk, name):
+    Product.objects.filter(pk=pk).update(name=name)
+
+
+@pytest.fixture
+def product(stack, settings):
+    settings.CACHECONTRACT = {**settings.CACHECONTRACT, "REDIS_TIMEOUT": 1}
+    product = ProductFactory(name="old")
+    assert read(product) == read(product) == "old"
+    return product
+
+
+def test_a_quiet_spell_hides_no_delivery(stack, product, monkeypatch):
+    monkeypatch.setattr(ledger_follower, "QUIET_SPELL", 3600)
+    writer = stack.process()
+    for name in ("one", "two"):
+        assert read(product) == read(product) != name
+        writer.call(rename, product.pk, name)
+        assert read(product) == name
+
+
+def test_a_scopes_check_is_awaited_on_the_event_loop(stack, product):
+    writer = stack.process()
+    writer.call(rename, product.pk, "new")
+    assert async_to_sync(aread)(product) == "new"
+    drain_outbox()
+    with mock.patch.object(reader, "sync_to_async", side_effect=AssertionError):
+        assert async_to_sync(aread)(product) == "new"
+
+
+def test_a_hung_redis_doesnt_stop_the_event_loop(stack, product):
+    async def read_beside_other_work():
+        reading = asyncio.ensure_future(aread(product))
+        await asyncio.sleep(0)
+        assert not reading.done() and not link().breaker.is_open
+        return await reading
+
+    stack.redis.pause()
+    assert async_to_sync(read_beside_other_work)() == "old"
+    assert link().breaker.is_open
+
+
+def test_a_cancelled_check_leaves_its_answer_to_nobody(stack, product):
+    async def cancel():
+        reading = asyncio.ensure_future(aread(product))
+        await asyncio.sleep(0)
+        assert reading.cancel()
+        await asyncio.wait([reading])
+
+    writer = stack.process()
+    stack.redis.pause()
+    async_to_sync(cancel)()
+    stack.redis.resume()
+    writer.call(rename, product.pk, "new")
+    assert async_to_sync(aread)(product) == "new"
+
+
+def test_an_async_read_after_redis_restarts(stack, product):
+    stack.redis.restart(data="none")
+    stack.process().call(rename, product.pk, "new")
+    assert async_to_sync(aread)(product) == "new"
+    assert not link().breaker.is_open
+
+
+def test_a_store_that_nobody_waited_for_is_counted_when_it_fails(stack, product):
+    other = ProductFactory(shop=product.shop, name="other")
+    stack.redis.client().config_set("maxmemory", 1)
+    assert read(other) == "other"
+    wait_until(lambda: read(product) and counters.totals()["store_failed"] == 1)
