@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +15,11 @@ from ..internals.connections import Connection
 Query = Callable[..., list[Any]]
 #: Migrations create this table last, so where it exists the others do.
 LAST_TABLE = "cachecontract_switch"
+_IMPLICIT_COMMIT = re.compile(
+    r"\s*(?:ALTER|RENAME|TRUNCATE|LOCK|(?:CREATE|DROP)(?!\s+(?:OR\s+REPLACE\s+)?TEMPORARY))\b", re.I
+)
+_TABLE_LOCKS = re.compile(r"\s*(UN)?LOCK\s+TABLES?\b", re.I)
+_AUTOCOMMIT = re.compile(r"\s*SET\b[\s\w@.]*\bAUTOCOMMIT\s*:?=\s*'?(\w+)", re.I)
 
 
 def file_identity(path: str) -> str | None:
@@ -53,6 +59,14 @@ class Dialect:
 
     def in_transaction(self, connection: Connection) -> bool | None:
         """What the driver says, or None if it can't tell."""
+        return None
+
+    def commits_by_itself(self, sql: str) -> bool:
+        """Whether this statement commits an open transaction, without saying so."""
+        return False
+
+    def session_state(self, sql: str) -> tuple[str, bool] | None:
+        """A state that it enters or leaves, in which a transaction of ours would do harm."""
         return None
 
     def has_failed(self, connection: Connection) -> bool:
@@ -186,6 +200,16 @@ class MySQL(Dialect):
 
     def is_busy(self, error: BaseException | None) -> bool:
         return error is not None and error.args[:1] in ((1205,), (1213,))  # Timeout, deadlock.
+
+    def commits_by_itself(self, sql: str) -> bool:
+        return bool(_IMPLICIT_COMMIT.match(sql))
+
+    def session_state(self, sql: str) -> tuple[str, bool] | None:
+        if found := _TABLE_LOCKS.match(sql):
+            return "LOCK TABLES", not found[1]
+        if found := _AUTOCOMMIT.match(sql):
+            return "SET autocommit = 0", found[1].upper() in ("0", "OFF", "FALSE")
+        return None
 
     def returns_rows(self, connection: Connection, verb: str) -> bool:
         return verb != "UPDATE" and super().returns_rows(connection, verb)

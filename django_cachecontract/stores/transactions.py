@@ -64,6 +64,8 @@ class Transaction:
         #: Opened by a raw BEGIN, which Django doesn't know about.
         self.by_hand = False
         self.custom_isolation = False
+        #: Set by raw SQL. In these, a write and its outbox row can't be made one.
+        self.session_states: set[str] = set()
         #: Stands for the schema that the connection was switched to. None when that is unknown.
         self.namespace: str | None = ""
         self.local_namespace = False

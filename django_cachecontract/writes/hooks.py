@@ -28,6 +28,7 @@ def install(connection: Connection, **kwargs: object) -> None:
     # A pooled connection keeps whatever schema its last user chose.
     transaction.namespace = None if pooled and schema_switching else ""
     transaction.custom_isolation = False
+    transaction.session_states.clear()
     if database := databases.get(connection.alias):
         if database.address != address_of(transaction):
             forget(connection.alias)
@@ -125,7 +126,21 @@ class Hooks:
             self._switch_schema(str(sql), params)
         if statement.controls:
             self._follow_controls(statement)
+        else:
+            self._follow_side_effects(str(sql))
         return result
+
+    def _follow_side_effects(self, sql: str) -> None:
+        transaction = self.transaction
+        if change := transaction.dialect.session_state(sql):
+            state, entered = change
+            (transaction.session_states.add if entered else transaction.session_states.discard)(
+                state
+            )
+        if transaction.is_open and transaction.dialect.commits_by_itself(sql):
+            transaction.by_hand = False
+            transaction.disown()
+            self._after_commit(keep_pending=transaction.is_open)
 
     def _switch_schema(self, sql: str, params: Any) -> None:
         transaction = self.transaction
@@ -191,6 +206,9 @@ class Hooks:
     def _settle(self) -> None:
         """After a statement: if it wasn't inside a transaction, it has committed."""
         transaction = self.transaction
+        if transaction.by_hand and transaction.dialect.in_transaction(self.connection) is False:
+            transaction.by_hand = False  # On SQLite, some errors roll back.
+            transaction.disown()
         if not transaction.is_open:
             self._after_commit()
         elif transaction.pending and (block := test_case_block(self.connection)):
