@@ -225,6 +225,7 @@ class Sandbox(Database):
         self.follower = _SandboxFollower(self.catalog)
         real = databases.setdefault(self.alias, Database(transaction))
         self._plans, self.columns = real._plans, real.columns
+        self._triggered: set[int] = set()
 
     @classmethod
     def inside(cls, block: object, transaction: Transaction) -> Sandbox:
@@ -252,10 +253,21 @@ class Sandbox(Database):
     def undo_settled(self) -> None:
         self.follower.hear({EVERYTHING})
 
+    def _hear_triggers(self, transaction: Transaction, prefix: str) -> None:
+        rows, heard = outbox.written_by_triggers(transaction, prefix), self._triggered
+        new = (outbox.decode(mark, payload) for mark, payload in rows.items() if mark not in heard)
+        self._triggered = set(rows)
+        self.follower.hear(outbox.names_of(new, self.catalog.watches))
+        if heard - self._triggered:
+            self.undo_settled()
+
     def _adopt_identity(self) -> None:
         pass
 
     def prove(self, transaction: Transaction, ticket: int, max_stale: float) -> bool:
+        if self.catalog.prefix is not None and any(c.outside_writers for c in self._plans):
+            with suppress(db.Error):
+                self._hear_triggers(transaction, self.catalog.prefix)
         return self.follower.sync(transaction, ticket, max_stale)
 
 

@@ -126,6 +126,14 @@ def _all_exist(transaction: Transaction, outbox: str, marks: list[int]) -> bool:
     return len(found) == len(marks)
 
 
+def written_by_triggers(transaction: Transaction, prefix: str) -> dict[int, str]:
+    """Payloads by mark."""
+    columns = f"mark, {transaction.dialect.payload}"
+    return dict(
+        transaction.query(f"SELECT {columns} FROM {prefix}cachecontract_outbox WHERE mark < 0")
+    )
+
+
 def decode(mark: int, payload: str) -> Change:
     try:
         return Change.decode(payload)
