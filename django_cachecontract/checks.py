@@ -11,6 +11,7 @@ from django.core.checks import CheckMessage, Error, Tags, Warning, register
 from django.db import connections, router
 from django.utils.module_loading import import_string
 
+from . import middleware
 from .conf import config, suggest
 from .declarations import registry
 from .declarations.terms import DEFAULTABLE
@@ -51,9 +52,7 @@ def _setting_mistakes() -> Iterator[InvalidContract]:
         message = f"CACHECONTRACT['TENANT_RESOLVER'] is {resolver!r}, which can't be called."
         hint = "Give the dotted path of a function that takes a request and returns its tenant."
         yield InvalidContract("E021", message, hint)
-    base = import_string(MIDDLEWARE)
-    installed = [_imported(path) for path in settings.MIDDLEWARE or ()]
-    if not any(isinstance(each, type) and issubclass(each, base) for each in installed):
+    if not middleware.is_installed():
         message = "The middleware that keeps tenants' pages out of shared caches is missing."
         yield InvalidContract("E022", message, f"Add {MIDDLEWARE!r} to MIDDLEWARE.")
 

@@ -32,7 +32,8 @@ def own_registry(monkeypatch):
 
 
 def problems():
-    return [message for message in run_checks() if message.id.startswith("cachecontract.")]
+    found = run_checks(databases=[])
+    return [message for message in found if message.id.startswith("cachecontract.")]
 
 
 def row(**terms):

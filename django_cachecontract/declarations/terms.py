@@ -70,6 +70,11 @@ class Contract:
     def __repr__(self) -> str:
         return f"<{type(self.declaration).__name__} {self.label}>"
 
+    @property
+    def routed_by(self) -> type[Model] | None:
+        """The model that routers are asked about."""
+        return self.model or next(iter(self.depends), None)
+
     def identify(self, key: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """The key in its one spelling, and its id: the same in plain numbers and text."""
         raise NotImplementedError

@@ -18,7 +18,8 @@ from ..conf import on_reset
 from ..context import next_ticket
 from ..declarations import registry
 from ..declarations.terms import Contract
-from ..reads.binding import ON, SHADOW, Access
+from ..reads.access import Access
+from ..reads.binding import ON, SHADOW
 from ..stores.catalog import MAX_AGE
 from ..stores.database import Database
 from ..stores.ledger import Ledger

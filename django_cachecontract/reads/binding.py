@@ -8,12 +8,13 @@ import zlib
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
-from django.db import DEFAULT_DB_ALIAS
+from django.db import DEFAULT_DB_ALIAS, connections, router
 
 from .. import clock
 from ..conf import config
 from ..declarations.changes import EVERYTHING, canonical, purge_name
 from ..declarations.plans import Plan
+from ..declarations.terms import Contract
 from ..models import Switch
 from ..stores import counters
 from ..stores.database import Database
@@ -73,7 +74,7 @@ class Binding:
         if self.schema is None or (self.schema and isinstance(source, ComputedSource)):
             self.per_schema = True
         #: Whether it may be one tenant's, by its schema or by the database that a router chose.
-        self.is_partitioned = self.per_schema or database.alias != DEFAULT_DB_ALIAS
+        self.is_partitioned = self.per_schema or _is_one_of_several(contract, database.alias)
         where = schemas or self.schema
         shape = ascii(
             (
@@ -138,3 +139,18 @@ class Binding:
             if pinned.parameters[:1] == (0,):
                 watched.append(pinned.watch.name([canonical(parameter)]))
         return purges, watched
+
+
+def _is_one_of_several(contract: Contract, alias: str) -> bool:
+    """Whether a router might send the same read to another database, other than a replica."""
+    if alias != DEFAULT_DB_ALIAS:
+        return True  # The others may not have been added to the settings yet.
+    model = contract.routed_by
+    if not (model and router.routers):
+        return False
+    return any(
+        other != alias
+        and not given.get("TEST", {}).get("MIRROR")
+        and router.allow_migrate_model(other, model)
+        for other, given in connections.settings.items()
+    )

@@ -87,7 +87,11 @@ def _fly(reading: Reading, wanted: list[Wanted], lease: float, deadline: float) 
     wanted = [each for each in wanted if not _was_just_filled(reading, each)]
     while wanted:
         try:
-            mine, elsewhere = _fetch(reading, wanted, owner, lease)
+            mine: list[Wanted] = []
+            elsewhere: list[Wanted] = []
+            unasked = wanted
+            while unasked:
+                unasked = _fetch(reading, unasked, owner, lease, mine, elsewhere)
             if mine:
                 loading.load(reading, mine, owner)
         finally:
@@ -118,9 +122,17 @@ def _was_just_filled(reading: Reading, wanted: Wanted) -> bool:
 
 
 def _fetch(
-    reading: Reading, wanted: list[Wanted], owner: int, lease: float
-) -> tuple[list[Wanted], list[Wanted]]:
-    """Answer from Redis, and lease the rest. Returns those to load, and those to wait for."""
+    reading: Reading,
+    wanted: list[Wanted],
+    owner: int,
+    lease: float,
+    mine: list[Wanted],
+    elsewhere: list[Wanted],
+) -> list[Wanted]:
+    """Answer from Redis, and sort the rest into those to load and those to wait for.
+
+    Returns those that Redis's reply had no room for.
+    """
     started, fetched = clock.now(), None
     if reading.follower.stamp.position:
         for each in wanted:
@@ -135,13 +147,12 @@ def _fetch(
     if not reading.prove():
         for each in wanted:
             each.unfit = "unproven"
-        return wanted, []
+        tick = 0
     if not tick:
-        return wanted, []
+        mine += wanted
+        return []
 
-    mine: list[Wanted] = []
-    elsewhere: list[Wanted] = []
-    for each, (reply, number) in zip(wanted, found, strict=True):
+    for each, (reply, number) in zip(wanted, found, strict=False):
         if isinstance(reply, bytes):
             if not _adopt(reading, each, reply, tick, started + number / 1000):
                 mine.append(each)
@@ -151,7 +162,7 @@ def _fetch(
         if not each.leased and reply not in each.holders:
             each.holders += (reply,)
         (mine if each.leased or len(each.holders) > MAX_HOLDERS else elsewhere).append(each)
-    return mine, elsewhere
+    return wanted[len(found) :]
 
 
 def _adopt(reading: Reading, wanted: Wanted, blob: bytes, tick: int, expires: float) -> bool:

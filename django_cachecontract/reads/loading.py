@@ -45,6 +45,8 @@ def load(reading: Reading, wanted: Sequence[Wanted], owner: int = 0) -> None:
             todo = [w for w in todo if not reading.fall_back(w, may_be_stale=stale, reason="busy")]
             # Past the deadline it loads all the same: no read fails for want of a permit.
             permitted = bool(todo) and permits.acquire(timeout=config().LOAD_WAIT)
+            if todo and not permitted:
+                reading.events["wait_timeouts"] += len(todo)
         if todo:
             _load(reading, todo, blobs)
     finally:
@@ -159,7 +161,7 @@ def may_hold_unseen_writes(reading: Reading) -> bool:
 
 
 def _has_room(reading: Reading, entry: Entry) -> bool:
-    if not entry.absent:
+    if entry.raw != () and not entry.absent:  # An empty list is as easily made up as a missing row.
         return True
     workload, now = reading.binding.workload, clock.now()
     since, count = workload.negatives

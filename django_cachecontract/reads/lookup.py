@@ -152,6 +152,9 @@ def _overrule_hits(reading: Reading, wanted: list[Wanted]) -> None:
         loading.load(reading, hits)
     if mode != SHADOW:
         return
+    for each in wanted:
+        if each.outcome == "miss":  # It filled the cache, but nobody expected a hit.
+            each.outcome, each.reason = "bypass", SHADOW
     reading.events["shadow_hits"] += len(hits)
     for each, entry in zip(hits, cached, strict=True):
         if not (entry and each.entry) or reading.binding.source.same(entry.raw, each.entry.raw):

@@ -267,7 +267,7 @@ def reader_for(contract: Contract) -> Reader[Any]:
 
 def _alias(contract: Contract) -> str:
     """The primary: a replica may be behind the invalidations."""
-    model = contract.model or next(iter(contract.depends), None)
+    model = contract.routed_by
     return router.db_for_write(model) if model and router.routers else DEFAULT_DB_ALIAS
 
 

@@ -96,7 +96,8 @@ if operation == 'deliver' then
 end
 
 -- KEYS continue with a lease for each entry, then the entries themselves. In a cluster those live in
--- other slots, so the caller has read them, and passes each with its time to live.
+-- other slots, so the caller has read them, and passes each one's start with its time to live.
+-- It stops short of the last keys rather than hold Redis up with a huge reply.
 if operation == 'fetch' then
   local count, owner, lease_ms, min_ttl = tonumber(ARGV[3]), ARGV[4], ARGV[5], tonumber(ARGV[6])
   local function is_valid(blob)
@@ -111,14 +112,16 @@ if operation == 'fetch' then
     end
     return loaded ~= nil
   end
-  local reply = report()
+  local reply, room = report(), 2 ^ 22
   for i = 1, count do
+    if room < 0 then break end
     local key, blob, ttl = KEYS[3 + count + i], ARGV[5 + 2 * i], tonumber(ARGV[6 + 2 * i])
     if key then
       blob = redis.pcall('GET', key)
       blob = type(blob) == 'string' and blob or ''
       ttl = blob ~= '' and redis.call('PTTL', key) or 0
     end
+    room = room - #blob
     local valid = is_valid(blob)
     if valid and ttl > min_ttl then
       reply[#reply + 1] = blob

@@ -17,6 +17,11 @@ from .outbox import Page
 
 _SCRIPT = Script((files(__package__) / "ledger.lua").read_bytes())
 
+#: Other clients wait while the script runs, so it gets this many bytes at a time.
+MAX_STORED_AT_ONCE = 2**22
+#: As much of an entry as the script reads: its position, its count and its names.
+LONGEST_HEADER = 2**14
+
 
 class Report(NamedTuple):
     """The ledger's answer to "what have I missed?"."""
@@ -122,6 +127,7 @@ class Ledger:
     ) -> tuple[Report, list[tuple[bytes | int, int]]]:
         """For each key: a valid entry and its milliseconds left, or its lease's owner and whether
         an invalid entry was there. An entry with under ``min_ttl`` seconds left counts as missing.
+        Once the entries come to a few megabytes, the remaining keys are left out.
         """
         script_keys = [*self._keys, *map(self._lease, keys)]
         args = [b"fetch", position, len(keys), owner, int(lease * 1000) + 1, int(min_ttl * 1000)]
@@ -129,9 +135,15 @@ class Ledger:
             script_keys += keys
         else:
             replies = self._pipeline([(verb, key) for key in keys for verb in ("GET", "PTTL")])
-            args += [reply if isinstance(reply, bytes | int) else b"" for reply in replies]
+            replies = [reply if isinstance(reply, bytes | int) else b"" for reply in replies]
+            args += [r[:LONGEST_HEADER] if isinstance(r, bytes) else r for r in replies]
         reply = self._run(script_keys, *args)
-        return self._report(position, reply[:7]), list(zip(reply[7::2], reply[8::2], strict=True))
+        found = reply[7::2]
+        if not self.link.has_one_slot:
+            found = [
+                replies[2 * i] if type(each) is bytes else each for i, each in enumerate(found)
+            ]
+        return self._report(position, reply[:7]), list(zip(found, reply[8::2], strict=True))
 
     def store(
         self,
@@ -141,6 +153,21 @@ class Ledger:
         note_failures: Callable[[int], None],
     ) -> None:
         """Set ``(key, blob, milliseconds)`` entries and release leases, without waiting."""
+        start = size = 0
+        for end, (_, blob, _) in enumerate(entries):
+            if size > MAX_STORED_AT_ONCE:
+                self._store(entries[start:end], (), owner, note_failures)
+                start, size = end, 0
+            size += len(blob)
+        self._store(entries[start:], leased, owner, note_failures)
+
+    def _store(
+        self,
+        entries: Sequence[tuple[bytes, bytes, int]],
+        leased: Sequence[bytes],
+        owner: int,
+        note_failures: Callable[[int], None],
+    ) -> None:
         script_keys = [*self._keys, *map(self._lease, leased)]
         args: list[Any] = [b"store", b"", len(leased), owner]
         count = len(entries)

@@ -9,7 +9,9 @@ from asgiref.sync import async_to_sync
 from django_cachecontract import scope, tenant
 from django_cachecontract.reads import reader
 from django_cachecontract.stores import counters, ledger_follower
+from django_cachecontract.stores.line import Line
 from django_cachecontract.stores.link import link
+from django_cachecontract.stores.memory import memory
 from django_cachecontract.tasks import drain_outbox
 from testproject.shop.models import Product
 from tests.harness import wait_until
@@ -97,3 +99,29 @@ def test_a_store_that_nobody_waited_for_is_counted_when_it_fails(stack, product)
     stack.redis.client().config_set("maxmemory", 1)
     assert read(other) == "other"
     wait_until(lambda: read(product) and counters.totals()["store_failed"] == 1)
+
+
+def test_large_values_cross_a_few_megabytes_at_a_time(stack, product):
+    text = "x" * 500_000
+    pks = [ProductFactory(shop=product.shop, description=text).pk for _ in range(20)]
+    sizes, exchange = [], Line.exchange
+
+    def measured(line, command, later):
+        reply = exchange(line, command, later)
+        sizes.append(
+            sum(
+                len(part)
+                for part in [*command, *(reply if type(reply) is list else ())]
+                if type(part) is bytes
+            )
+        )
+        return reply
+
+    with tenant(product.shop_id), mock.patch.object(Line, "exchange", measured):
+        for tier in ("miss", "redis"):
+            memory().clear()
+            before = counters.totals()[tier]
+            found = Product.cached.by_id.get_many(pks)
+            assert [each.description for each in found.values()] == [text] * 20
+            assert counters.totals()[tier] - before == 20
+    assert max(sizes) < 5_000_000

@@ -14,14 +14,14 @@ from django.utils import translation
 
 from django_cachecontract import InvalidKey, TenantRequired, bypass, clock, scope, tenant
 from django_cachecontract.exceptions import ListTooLong, UndeclaredDependency
-from django_cachecontract.reads import reader, sources
+from django_cachecontract.reads import loading, reader, sources
 from django_cachecontract.stores import counters
 from django_cachecontract.stores.line import Line
 from django_cachecontract.stores.memory import memory
 from testproject.shop.models import Product, Review
 from tests.app.models.catalog import Greeting, Item, ItemProxy, Pair, role
 from tests.catalog import cached_answers, differences, keys_of, plain, stock_shop, true_answers
-from tests.harness import loads
+from tests.harness import loads, wait_until
 from tests.harness.factories import ProductFactory, ReviewFactory, ShopFactory
 
 
@@ -285,3 +285,11 @@ def test_managers_that_filter_by_the_moment(stack):
         with mock.patch.object(type(Item.visible), "wanted", {"name": "other"}):
             with pytest.raises(UndeclaredDependency, match="on_sale names a manager"):
                 Item.cached.on_sale.get(a.items[1])
+
+
+@pytest.mark.stacks("postgres-redis")
+def test_empty_lists_count_against_the_cap_on_misses(stack, monkeypatch):
+    monkeypatch.setattr(loading, "MAX_SHARED_NEGATIVES", 5)
+    with tenant(stock_shop().shop):
+        assert not any(Item.cached.on_shelf.get_many(range(-20, 0)).values())
+    wait_until(lambda: len(stack.redis.client().keys("*on_shelf*")) == 5)
