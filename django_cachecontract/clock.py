@@ -2,8 +2,10 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 
-now: Callable[[], float] = time.monotonic
+# Wrapped, or freezegun would replace it, and the clock would stop and then run back.
+now: Callable[[], float] = partial(time.monotonic)
 sleep: Callable[[float], None] = time.sleep
 
 NEVER = float("-inf")

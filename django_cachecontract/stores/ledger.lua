@@ -129,7 +129,7 @@ if operation == 'fetch' then
     else
       -- A Redis that is too full for a lease refuses it with an error, and the caller loads.
       local lease, holder = KEYS[3 + i], owner
-      if not redis.pcall('SET', lease, owner, 'NX', 'PX', lease_ms) then
+      if lease_ms ~= '0' and not redis.pcall('SET', lease, owner, 'NX', 'PX', lease_ms) then
         if redis.call('PTTL', lease) < 0 then -- Not a lease of ours: it would never end.
           redis.pcall('SET', lease, owner, 'PX', lease_ms)
         else

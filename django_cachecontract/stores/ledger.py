@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Collection, Iterable, Sequence
 from importlib.resources import files
+from math import ceil
 from typing import Any, NamedTuple
 
 from redis.exceptions import ResponseError
@@ -130,7 +131,7 @@ class Ledger:
         Once the entries come to a few megabytes, the remaining keys are left out.
         """
         script_keys = [*self._keys, *map(self._lease, keys)]
-        args = [b"fetch", position, len(keys), owner, int(lease * 1000) + 1, int(min_ttl * 1000)]
+        args = [b"fetch", position, len(keys), owner, ceil(lease * 1000), int(min_ttl * 1000)]
         if self.link.has_one_slot:
             script_keys += keys
         else:

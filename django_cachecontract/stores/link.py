@@ -36,8 +36,9 @@ class RedisUnavailable(Exception):
 class Breaker:
     """Opens at the first failure. After a pause, it lets one call through as a probe."""
 
-    def __init__(self) -> None:
+    def __init__(self, check_health: Callable[[], object]) -> None:
         self.is_open = False
+        self._check_health = check_health
         self._pause = FIRST_PAUSE
         self._retry_at = clock.NEVER
         self._lock = threading.Lock()
@@ -55,6 +56,8 @@ class Breaker:
                 self._pause = min(2 * self._pause, LONGEST_PAUSE)
                 self._retry_at = clock.now() + self._pause
         try:
+            if probing:
+                self._check_health()
             result = function(*args)
         except (RedisError, RedisClusterException, OSError) as error:
             self.trip(error)
@@ -89,7 +92,7 @@ class Link:
 
     def __init__(self, backend: Any, alias: dict[str, Any]) -> None:
         self.key_prefix = f"{backend.key_prefix}:" if backend.key_prefix else ""
-        self.breaker = Breaker()
+        self.breaker = Breaker(self._check_health)
         #: Rises when a connection turns out to be closed. The next may lead to another server.
         self.reconnections = 0
         self._backend = backend
@@ -169,6 +172,9 @@ class Link:
         while idle := self._take_line():
             idle.close()
 
+    def _check_health(self) -> None:
+        """Raise if Redis is unwell in a way that the next command may not show."""
+
     def _patience(self) -> dict[str, Any]:
         timeout = config().REDIS_TIMEOUT
         return {
@@ -212,6 +218,10 @@ class ClusterLink(Link):
     def _send(self, command: Any, later: Callback | None = None) -> Any:
         reply = self.client.execute_command(command[0].decode(), *command[1:])
         return later(reply) if later else reply
+
+    def _check_health(self) -> None:
+        # Or the ledger's node would close the breaker, and a lost one open it, over and over.
+        self.client.ping(target_nodes=redis.RedisCluster.PRIMARIES)
 
     def _connect(self) -> Any:
         pools = self._pools()

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import time
 from contextlib import contextmanager
 from decimal import Decimal
 from unittest import mock
@@ -11,6 +12,7 @@ from asgiref.sync import async_to_sync
 from django.contrib.auth.models import AnonymousUser, User
 from django.db import OperationalError, connection, transaction
 from django.utils import translation
+from freezegun import freeze_time
 
 from django_cachecontract import InvalidKey, TenantRequired, bypass, clock, scope, tenant
 from django_cachecontract.exceptions import ListTooLong, UndeclaredDependency
@@ -293,3 +295,15 @@ def test_empty_lists_count_against_the_cap_on_misses(stack, monkeypatch):
     with tenant(stock_shop().shop):
         assert not any(Item.cached.on_shelf.get_many(range(-20, 0)).values())
     wait_until(lambda: len(stack.redis.client().keys("*on_shelf*")) == 5)
+
+
+@pytest.mark.stacks("sqlite-embedded")
+def test_caching_goes_on_after_time_was_frozen(stack):
+    product = ProductFactory()
+    with tenant(product.shop):
+        with freeze_time("2040-01-01"):
+            assert Product.cached.by_id.get(product.pk) == product
+            assert clock.now() < time.time()
+        with outcomes() as seen:
+            assert Product.cached.by_id.get(product.pk) == product
+    assert seen == {"process": 1}

@@ -30,7 +30,7 @@ def read_all(rows, times=1, how="sync"):
 
 
 def test_the_breaker_probes_closes_by_itself_and_logs_each_change_once(caplog):
-    breaker, calls = Breaker(), []
+    breaker, calls = Breaker(lambda: None), []
 
     def refused():
         calls.append(None)
