@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from copy import copy
+from enum import Enum
 from hashlib import blake2b
 from typing import Any
 
@@ -38,36 +39,48 @@ def digest(label: str, setting: object, arguments: Mapping[str, object]) -> Dige
 class _Speller:
     def __init__(self) -> None:
         self._room = MAX_VALUES
-        # Holding each instance keeps its id() from being used again.
-        self._seen: dict[int, tuple[int, Model]] = {}
+        # Holding each object keeps its id() from being used again.
+        self._seen: dict[int, tuple[int, object]] = {}
 
-    def spell(self, value: Any, what: str, depth: int) -> object:
+    def spell(self, value: Any, what: str, depth: int, *, held: bool = False) -> object:
+        """``held`` says that the value was found on an instance, not passed by the caller."""
         self._room -= 1
         if self._room < 0 or depth > MAX_DEPTH:
             raise InvalidKey(f"{what} holds over {MAX_VALUES} values or {MAX_DEPTH} levels.")
         if type(value) in (int, str):
             return value
         # The class matters: a template escapes a str, and doesn't escape an equal SafeString.
-        kind, depth = value.__class__.__qualname__, depth + 1
+        # Asking for it also wakes a lazy object, whose copy is then a copy of what it wraps.
+        kind, depth = _name(value.__class__), depth + 1
         if isinstance(value, LazyObject):  # Such as request.user.
-            return self.spell(copy(value), what, depth)
-        if isinstance(value, Model):
-            return self._instance(value, what, depth)
-        if isinstance(value, dict | list | tuple | set | frozenset):
-            items = [self.spell(item, what, depth) for item in _items(value)]
-            items = sorted(items, key=ascii) if isinstance(value, set | frozenset) else items
-            return kind, items, self._attributes(getattr(value, "__dict__", {}), what, depth)
+            return self.spell(copy(value), what, depth, held=held)
         if isinstance(value, Promise):
             return self.spell(value + "", what, depth)
-        if kind == "AnonymousUser":
+        if isinstance(value, type) and "<" not in value.__qualname__:  # A class method's `cls`.
+            return ("class", _name(value))
+        if kind == "django.contrib.auth.models.AnonymousUser":
             return (kind,)
-        return kind, stable_identity(value, what), str(getattr(value, "tzinfo", ""))
+        if isinstance(value, Model) or (held and _is_only_its_attributes(value)):
+            return kind, self._object(value, what, depth)
+        if isinstance(value, dict | list | tuple | set | frozenset):
+            items = [self.spell(item, what, depth, held=held) for item in _items(value)]
+            content: object = sorted(items, key=ascii) if isinstance(value, Set) else items
+        else:
+            zone = str(getattr(value, "tzinfo", "")), getattr(value, "fold", 0)
+            content = stable_identity(value, what), zone
+        extras = {} if isinstance(value, Enum) else getattr(value, "__dict__", {})
+        return kind, content, self._attributes(extras, what, depth)
+
+    def _object(self, value: object, what: str, depth: int) -> object:
+        if id(value) in self._seen:
+            return ("again", self._seen[id(value)][0])
+        self._seen[id(value)] = (len(self._seen), value)
+        if isinstance(value, Model):
+            return self._instance(value, what, depth)
+        return self._attributes(vars(value), what, depth)
 
     def _instance(self, instance: Model, what: str, depth: int) -> object:
         """By what it holds. Its primary key alone would let an outdated copy fill the cache."""
-        if id(instance) in self._seen:
-            return ("again", self._seen[id(instance)][0])
-        self._seen[id(instance)] = (len(self._seen), instance)
         identity, held = stable_identity(instance, what), dict(instance.__dict__)
         columns = []
         for field in instance._meta.concrete_fields:
@@ -77,14 +90,29 @@ class _Speller:
                 columns.append(
                     (field.attname, value if plain else [field.value_to_string(instance)])
                 )
-        # What is left may be annotations, or rows that a package keeps on the instance.
+        # What is left may be annotations, or what a package keeps there, such as a field tracker.
         extras = own_attributes(held) | loaded_relations(instance)
         return identity, columns, self._attributes(extras, what, depth)
 
     def _attributes(self, held: Mapping[str, object], what: str, depth: int) -> object:
         return [
-            (name, self.spell(held[name], f"{what}, in {name},", depth)) for name in sorted(held)
+            (name, self.spell(held[name], f"{what}, in {name},", depth, held=True))
+            for name in sorted(held)
         ]
+
+
+def _name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def _is_only_its_attributes(value: object) -> bool:
+    """Whether ``vars()`` shows all of it: it has no slots, and no base that is written in C."""
+    kind = type(value)
+    return (
+        kind.__new__ is object.__new__
+        and hasattr(value, "__dict__")
+        and not any(vars(base).get("__slots__") for base in kind.__mro__)
+    )
 
 
 def _items(container: Any) -> Any:

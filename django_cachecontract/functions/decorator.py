@@ -12,6 +12,7 @@ from asgiref.sync import async_to_sync, iscoroutinefunction
 from ..declarations import registry
 from ..declarations.plans import fingerprint
 from .arguments import Digest, digest
+from .names import claim
 from .terms import CachedFunction, CallContract, Terms, refuse_unknown
 
 if TYPE_CHECKING:
@@ -19,12 +20,11 @@ if TYPE_CHECKING:
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-#: The function that each label belongs to.
-_places: dict[str, str] = {}
 
-
-def cached(*, name: str | None = None, **terms: Unpack[Terms]) -> Callable[[Function], Function]:
+def cached(name: str | None = None, **terms: Unpack[Terms]) -> Callable[[Function], Function]:
     """Cache a function's result by its arguments, until something that it read changes."""
+    if callable(name):
+        raise TypeError("Write @cached() with its brackets, even if DEFAULTS gives every term.")
     refuse_unknown(terms)
     return cast("Callable[[Function], Function]", partial(_decorate, name, terms))
 
@@ -72,7 +72,4 @@ def _claim_label(name: str | None, function: Callable[..., Any]) -> str:
             f"{place} may use variables that aren't its arguments, so it can't be cached. "
             "Define it at the top of a module or a class."
         )
-    label = name or place
-    if _places.setdefault(label, place) != place:
-        raise TypeError(f"{place} can't be named {label!r}, since {_places[label]} is.")
-    return label
+    return claim(place if name is None else name, place)

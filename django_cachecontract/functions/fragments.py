@@ -15,6 +15,8 @@ from django.utils.translation import get_language
 from ..exceptions import UndeclaredDependency
 
 _BUILTINS = {"True", "False", "None"}
+#: Tags fetch these whether or not they will use them, as a loop does the loop around it.
+_HANDED_ON = {"forloop", "request"}
 
 
 def surroundings(context: Context) -> tuple[object, ...]:
@@ -40,27 +42,53 @@ def _current_app(context: Context) -> str | None:
     )
 
 
-def render_alone(label: str, nodes: NodeList, context: Context, given: Mapping[str, Any]) -> str:
-    """Any other variable of the page raises when it is used, rather than render as nothing."""
-    refused: list[UndeclaredDependency] = []
+def render_alone(label: str, nodes: NodeList, page: Context, given: Mapping[str, Any]) -> str:
+    """Any other variable raises when it is used, rather than render as nothing."""
+    context = _Enclosure(label, page, given)
+    with context.render_context.push():  # {% cycle %} and the like start afresh.
+        html = nodes.render(context)
+    if context.refused:  # {% if %} swallows the errors in its operands.
+        raise context.refused[0]
+    return html
 
-    def refuse(name: str) -> NoReturn:
+
+class _Trap(SimpleLazyObject):  # type: ignore[type-arg]
+    """Stands for a variable of the page. A tag may hand it on, but raises if it looks inside."""
+
+
+class _Enclosure(Context):
+    def __init__(self, label: str, page: Context, given: Mapping[str, Any]) -> None:
+        outside = {"csrf_token", *map(str, page.flatten())} - _BUILTINS
+        self.traps = {name: _Trap(partial(self.refuse, name)) for name in outside}
+        super().__init__(self.traps, page.autoescape, page.use_l10n, page.use_tz)
+        self.update(dict(given))
+        self.label = label
+        self.refused: list[UndeclaredDependency] = []
+        self.template, self.template_name = page.template, page.template_name
+        self.render_context = page.render_context
+        if hasattr(page, "request"):
+            self.request = _RequestTrap(partial(self.refuse, "request"), _current_app(page))
+
+    def __getitem__(self, name: Any) -> Any:
+        try:
+            value = super().__getitem__(name)
+        except KeyError:
+            # The next page may have it, and would be served a result that ignores it. Inclusion
+            # tags and `only` drop the traps along with the page, so they can't miss anything.
+            if any(each is self.traps for each in self.dicts):
+                self.refuse(name)
+            raise
+        if type(value) is _Trap and name not in _HANDED_ON:
+            self.refuse(name)  # At once, since a trap wouldn't notice `is None`.
+        return value
+
+    def refuse(self, name: str) -> NoReturn:
         advice = f"Add `with {name}={name}`, or pass just the part that it needs."
         if name in ("csrf_token", "csp_nonce", "request"):
             advice = "That differs for each visitor: move it out, or pass just the part needed."
-        refused.append(UndeclaredDependency(f"The fragment {label} uses {name!r}. {advice}"))
-        raise refused[0]
-
-    outside = {"csrf_token", *map(str, context.flatten())} - _BUILTINS
-    traps = {name: SimpleLazyObject(partial(refuse, name)) for name in outside}
-    inner: Any = context.new({**traps, **given})
-    if hasattr(context, "request"):
-        inner.request = _RequestTrap(partial(refuse, "request"), _current_app(context))
-    with inner.render_context.push():  # {% cycle %} and the like start afresh.
-        html = nodes.render(inner)
-    if refused:  # {% if %} swallows the errors in its operands.
-        raise refused[0]
-    return html
+        error = UndeclaredDependency(f"The fragment {self.label} uses {name!r}. {advice}")
+        self.refused.append(error)
+        raise error
 
 
 class _RequestTrap:

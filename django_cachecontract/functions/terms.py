@@ -6,7 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
+from django.apps import apps
+
 from ..conf import suggest
+from ..declarations import registry
 from ..declarations.contracts import Declaration, Duration, ModelReference, Shared, Vary
 from ..declarations.terms import Contract
 from ..exceptions import InvalidKey
@@ -52,9 +55,17 @@ class CachedFragment(Declaration):
 class CallContract(Contract):
     def __init__(self, declaration: Declaration, label: str) -> None:
         super().__init__(declaration, label)
+        if _names_a_models_contract(label):
+            raise self.mistake("E002", "is also the name of a model's contract", "Rename one.")
         self.guard_access_data()
 
     def identify(self, key: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         if len(key) != 1 or not isinstance(key[0], Digest):
             raise InvalidKey(f"{self.label} is keyed by its arguments, so it takes no key.")
         return key, (str(key[0]),)
+
+
+def _names_a_models_contract(label: str) -> bool:
+    model_label, _, name = label.rpartition(".")
+    models = [model for model in apps.get_models() if model._meta.label == model_label]
+    return any(name in registry.declared_for(model) for model in models)

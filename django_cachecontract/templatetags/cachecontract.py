@@ -17,6 +17,7 @@ from ..declarations.contracts import SHARED
 from ..functions.arguments import digest
 from ..functions.calls import CallReader
 from ..functions.fragments import render_alone, surroundings
+from ..functions.names import claim
 from ..functions.terms import CachedFragment, CallContract, refuse_unknown
 
 register = template.Library()
@@ -70,7 +71,7 @@ def cached(parser: Parser, token: Token) -> CachedNode:
         raise TemplateSyntaxError(f"{label} holds a block, which each page may fill differently.")
     # The template's name is part of the source, for the sake of {% include "./relative.html" %}.
     place = getattr(parser.origin, "template_name", None)
-    reader = _reader(label, _clean(terms), place, parser)
+    reader = _reader(label, _clean(label, terms), place, parser)
     return CachedNode(reader, name_of(place, token.contents, *body), nodes, given)
 
 
@@ -86,8 +87,9 @@ def _literal(name: str, expression: FilterExpression) -> Any:
     return str.__str__(value) if isinstance(value, str) else value
 
 
-def _clean(terms: dict[str, Any]) -> dict[str, Any]:
+def _clean(label: str, terms: dict[str, Any]) -> dict[str, Any]:
     try:
+        claim(label, "a template fragment")
         refuse_unknown(terms)
     except TypeError as error:
         raise TemplateSyntaxError(str(error)) from None

@@ -20,7 +20,7 @@ def _own_functions_and_fragments():
     """Other tests list and check every contract, and must not meet these."""
     with (
         mock.patch.dict(registry._standalone),
-        mock.patch.dict("django_cachecontract.functions.decorator._places"),
+        mock.patch.dict("django_cachecontract.functions.names._holders"),
         mock.patch.dict("django_cachecontract.templatetags.cachecontract._declared"),
     ):
         yield

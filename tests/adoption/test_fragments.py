@@ -6,8 +6,10 @@ from django.template import Context, Engine, TemplateSyntaxError, engines
 from django.utils import timezone, translation
 from django.utils.safestring import mark_safe
 
-from django_cachecontract import InvalidKey, scope, tenant
+from django_cachecontract import InvalidKey, cached, scope, tenant
+from django_cachecontract.declarations import registry
 from django_cachecontract.exceptions import InvalidContract, UndeclaredDependency
+from django_cachecontract.functions.discovery import declare_fragments
 from django_cachecontract.testing import assert_hits, assert_misses
 from testproject.shop.models import Product, Review
 from tests.adoption.examples import files_in
@@ -70,6 +72,9 @@ def test_a_fragment_inherits_from_contracts_read_inside(db, product, monkeypatch
         ("{% for message in messages %}{% endfor %}", "messages"),
         ("{{ 1|add:balance }}", "balance"),
         ("{{ balance }}", "balance"),
+        ("{% if balance is None %}none{% endif %}", "balance"),
+        ("{% if on_other_pages %}sale{% endif %}", "on_other_pages"),
+        ("{% include 'shop/cards.html' %}", "products"),
     ],
 )
 def test_nothing_personal_gets_in_unasked(db, product, visit, body, name):
@@ -94,6 +99,16 @@ def test_ordinary_tags_work_inside_a_loop(db, product, visit):
     page = "{% for x in 'xy' %}" + source(body, "with ns='...'") + "{% endfor %}"
     with assert_hits(1):
         assert engines["django"].from_string(page).render({}, visit) == "/admin/1a2b3a" * 2
+
+
+def test_what_cannot_come_from_the_page_may_be_absent(db, product):
+    part = engines["django"].from_string("{{ a }}{{ optional|default:'-' }}").template
+    body = "{% include part with a=1 only %}{% include part with a=2 %}"
+    loaders = [("django.template.loaders.locmem.Loader", {"part": part.source})]
+    engine = Engine(loaders=loaders, libraries=part.engine.libraries)
+    page = engine.from_string(source(body, "with part='part' optional=optional"))
+    assert page.render(Context()) == "1-2-"
+    assert page.render(Context({"optional": "!"})) == "1-2!"
 
 
 def test_what_changes_the_output_is_in_the_key(db, product):
@@ -164,3 +179,21 @@ def test_fragments_nest(db, product, visit):
     assert template.render({"p": product}, visit) == "1"
     with assert_hits(1):
         template.render({"p": product}, visit)
+
+
+def test_a_fragment_cannot_lend_its_terms_to_a_function():
+    cached(name="t.part", tenant="shop", owner="tests", max_stale=5)(source)
+    with pytest.raises(TemplateSyntaxError, match=r"can't be named 't\.part'"):
+        fragment("", terms='tenant=SHARED owner="tests" max_stale=5')
+    assert registry.find("t.part").scoped
+
+
+def test_fragments_are_found_before_they_are_rendered(settings, tmp_path):
+    (tmp_path / "shop").mkdir()
+    (tmp_path / "shop/broken.html").write_text("{% cached oops %}")
+    (tmp_path / "shop/logo.png").write_bytes(b"\xff{% cached ")
+    (tmp_path / "shop/part.html").write_text(source(""))
+    settings.TEMPLATES = [settings.TEMPLATES[0] | {"DIRS": [tmp_path, tmp_path / "absent"]}]
+    declare_fragments.cache_clear()
+    declare_fragments()
+    assert registry.find("t.part").owner == "tests"

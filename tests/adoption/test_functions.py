@@ -3,6 +3,8 @@ import gc
 import weakref
 from datetime import UTC, datetime
 from decimal import Decimal
+from enum import Enum
+from threading import local
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -53,8 +55,13 @@ def test_a_result_follows_what_it_read(stack, product, manual):
         assert summary(product_id=product.pk) == "Kettle: 0 reviews"
     other = stack.process()
     expected = {"redis" if stack.redis else "miss": 1}
-    # A new dependency is read from the database for its first second.
-    wait_until(lambda: other.call(summarise_elsewhere, product.shop_id, product.pk)[0] == expected)
+
+    def is_shared():
+        Product.objects.filter(pk=product.pk).update(stock=F("stock") + 1)
+        summary(product.pk)
+        return other.call(summarise_elsewhere, product.shop_id, product.pk)[0] == expected
+
+    wait_until(is_shared)  # A new dependency is read from the database for its first second.
 
     ReviewFactory(product=product)
     assert summary(product.pk) == "Kettle: 1 reviews"
@@ -152,6 +159,69 @@ def test_arguments_that_differ_never_share_a_result(db, product):
         assert function(1, 1) == [1]
 
 
+class Price(int):
+    currency = None
+
+
+def spelled_out(value):
+    return repr(value), getattr(value, "currency", None)
+
+
+def test_arguments_that_only_look_alike_never_share_a_result(db, product):
+    function = cached(**TERMS)(spelled_out)
+    euros, pounds = Price(5), Price(5)
+    euros.currency, pounds.currency = "EUR", "GBP"
+    statuses = [Enum("Status", [name], module=name)(1) for name in ("paid", "banned")]
+    values = [euros, pounds, *statuses, datetime.min, datetime.min.replace(fold=1), Product, Review]
+    with assert_misses(len(values)):
+        for value in values * 2:
+            assert function(value) == spelled_out(value)
+
+
+class Tracker:
+    """As packages keep on each instance."""
+
+    def __init__(self, instance, saved):
+        self.instance, self.saved, self.itself = instance, saved, self
+
+    @classmethod
+    def kind(cls):
+        return cls.__name__
+
+
+class SlottedTracker(Tracker):
+    __slots__ = ("saved",)
+
+
+def saved_name(product):
+    return product.tracker.saved
+
+
+def test_a_helper_object_on_an_instance_is_keyed_by_its_attributes(db, product):
+    function = cached(**TERMS)(saved_name)
+    with assert_misses(2):
+        for name in ["Old", "Older"] * 2:
+            product.tracker = Tracker(product, name)
+            assert function(product) == name
+    for opaque in (SlottedTracker(product, ""), local(), object(), lambda: 1):
+        product.tracker = opaque
+        with pytest.raises(InvalidKey, match="argument 'product', in tracker"):
+            function(product)
+    with pytest.raises(InvalidKey, match="is a Tracker"):
+        function(Tracker(product, ""))
+
+
+def test_a_class_method_keeps_subclasses_apart(db, product):
+    kind = cached(**TERMS)(Tracker.kind.__func__)
+    assert [kind(Tracker), kind(SlottedTracker)] == ["Tracker", "SlottedTracker"]
+
+    class MadeForEachCall(Tracker):
+        pass
+
+    with pytest.raises(InvalidKey, match="argument 'cls'"):
+        kind(MadeForEachCall)
+
+
 def describe(product):
     return product.name, product.category.name, getattr(product, "twice", None)
 
@@ -201,6 +271,17 @@ def test_what_cannot_be_cached_is_refused_at_once():
     cached(name="tests.taken", **TERMS)(echo)
     with pytest.raises(TypeError, match=r"can't be named 'tests\.taken'"):
         cached(name="tests.taken", **TERMS)(greeting)
+    with pytest.raises(TypeError, match="text as its name"):
+        cached(name=3, **TERMS)(greeting)
+    with pytest.raises(TypeError, match="brackets"):
+        cached(greeting)
+
+
+def test_a_function_cannot_take_the_name_of_a_models_contract(db, product):
+    function = cached(name="shop.Product.by_id", **TERMS)(greeting)
+    with pytest.raises(InvalidContract, match="E002"):
+        function()
+    assert registry.find("shop.Product.by_id").model is Product
 
 
 def test_bypass_and_stale_if_error_apply(db, product):
