@@ -21,7 +21,7 @@ from django_cachecontract.context import current_scope, current_tenant
 from django_cachecontract.http import HeadersAlreadySent, edge_cache
 from django_cachecontract.middleware import CacheContractMiddleware
 from tests.app.models.pages import Leaflet, Poster
-from tests.http.site import CONDITIONAL, cache_control, is_private, is_public, resolve
+from tests.http.site import CONDITIONAL, OURS, cache_control, is_private, is_public, resolve
 
 pytestmark = pytest.mark.stacks("sqlite-embedded")
 
@@ -351,7 +351,7 @@ class TestStreams:
             response = await AsyncClient().get("/", headers={"X-Shop": "north"})
             return [chunk async for chunk in response]
 
-        site.middleware(above=[f"{__name__}.choosing"])
+        site.settings(MIDDLEWARE=[f"{__name__}.choosing", OURS])
         site.serve(lambda request: StreamingHttpResponse(chosen.get() for _ in "x"))
         assert get().getvalue() == b"north"
         site.serve(view)
