@@ -72,7 +72,10 @@ class Enable(Control):
 
 class Canary(Control):
     title = "Canary"
-    effect = "That share of tenants, always the same ones, uses the cache. The others don't."
+    effect = (
+        "That share of tenants, always the same ones, uses the cache. The others don't. "
+        "A SHARED contract is either wholly in or wholly out."
+    )
     mode, verb = "on", "Serve"
     percent = forms.IntegerField(label="Percent of tenants", min_value=0, max_value=100, initial=10)
 

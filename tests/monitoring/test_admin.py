@@ -25,7 +25,9 @@ from tests.monitoring.helpers import (
     failing,
     make_gauge,
     read,
+    state,
 )
+from tests.operations.helpers import command
 
 pytestmark = pytest.mark.stacks("sqlite-embedded")
 
@@ -111,6 +113,17 @@ def test_what_an_audit_found_is_still_shown_after_the_next(stack, operator, skip
     assert "2 checked, 1 wrong" in text_of(operator.get(OVERVIEW, {"period": "week"}))
     page = text_of(operator.get(PAGE, {"period": "week"}))
     assert "2 checked, 1 wrong Fields that differed reading" in page
+
+
+def test_shadow_mode_shows_what_the_hit_rate_would_be(stack, operator):
+    gauge = make_gauge()
+    controls.set_switch(None, "shadow")
+    read(gauge, 3)
+    stack.raw_connection().execute("UPDATE app_gauge SET reading = 1")
+    read(gauge)
+    assert state().hit_rate is None
+    for text in (text_of(operator.get(OVERVIEW)), text_of(operator.get(PAGE)), command("status")):
+        assert "75% of 4 would have hit, 1 differed" in text
 
 
 def test_the_verdict_says_what_is_switched(operator):
