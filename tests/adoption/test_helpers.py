@@ -17,7 +17,7 @@ from django_cachecontract.testing import (
     failing_loader,
 )
 from testproject.shop.models import Product, Shop
-from tests.app.models.catalog import Brand, Item, Maker, Shelf, Slot
+from tests.app.models.catalog import Brand, Item, Maker, Sample, Shelf, Slot
 from tests.harness.factories import ProductFactory, ShopFactory
 
 by_id = Product.cached.by_id
@@ -140,14 +140,16 @@ def test_the_check_follows_a_path_to_the_tenant(db):
     assert {"move Slot to another tenant", "move Shelf to another tenant"} <= set(steps)
 
 
-def test_the_check_copes_with_a_models_own_rules(db, monkeypatch):
-    def save(item, **options):
-        Model.save(item, **options)
-        item.brand.name  # noqa: B018
+def test_the_check_copes_with_a_save_that_refuses_and_a_soft_delete(db, monkeypatch):
+    def save(sample, **options):
+        if sample.char != "valid":
+            raise ValueError
+        Model.save(sample, **options)
 
-    monkeypatch.setattr(Item, "save", save)
-    monkeypatch.setattr(Item, "delete", lambda i: Item.objects.filter(pk=i.pk).update(active=False))
-    assert {"change Item.brand", "create"} <= set(check_contract(Item.cached.on_sale, make_item))
+    monkeypatch.setattr(Sample, "save", save)
+    monkeypatch.setattr(Sample, "delete", lambda _: Sample.objects.update(boolean=False))
+    steps = check_contract(Sample.cached.by_id, partial(Sample.objects.create, char="valid"))
+    assert {"change Sample.char", "create"} <= set(steps)
 
 
 def test_the_check_leaves_out_a_delete_that_is_forbidden(db):
