@@ -91,14 +91,10 @@ def to_reads(usage: Usage, accesses: Sequence[Access]) -> str | None:
 def _span_tenants(accesses: Sequence[Access]) -> bool:
     """A schema or a database may be a tenant's. So may the default one, if it has a twin table."""
     bindings = {access.binding for access in accesses}
-    elsewhere = {
-        b.contract.model or b.contract.label
-        for b in bindings
-        if b.database.alias != DEFAULT_DB_ALIAS
-    }
+    elsewhere = {b.contract.routed_by for b in bindings if b.database.alias != DEFAULT_DB_ALIAS}
     places = {
         (binding.database.alias, binding.schema)
         for binding in bindings
-        if binding.per_schema or (binding.contract.model or binding.contract.label) in elsewhere
+        if binding.per_schema or binding.contract.routed_by in elsewhere
     }
     return len(places) > 1 or len({access.tenant for access in accesses} - {None}) > 1

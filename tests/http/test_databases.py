@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 from django.http import HttpResponse
+from django.views.decorators.cache import cache_page
 
 from django_cachecontract.http import edge_cache, purging
 from django_cachecontract.http.backends import Fastly
@@ -37,6 +38,14 @@ def page(site, stack):
             chosen.reset(token)
 
     return lambda request: HttpResponse(map(read, request.headers["X-Shop"].split()))
+
+
+def test_a_page_is_private_and_not_in_the_page_cache(site, page, get_both_ways):
+    site.serve(cache_page(600)(page))
+    for shop, text in [("default", "poster"), ("east", "east"), ("west", "west")] * 2:
+        response = get_both_ways(shop=shop)
+        assert response.text == text
+        assert is_private(response)
 
 
 def test_a_public_page_holds_one_databases_data(site, page, get):
