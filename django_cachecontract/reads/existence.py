@@ -132,7 +132,7 @@ def _sees_only_commits(reading: Reading) -> bool:
         return False
     if any(pending.change.table in tables for pending in transaction.pending):
         return False
-    return not may_hold_unseen_writes(reading) and moment_of_load(reading)[0] is not None
+    return not may_hold_unseen_writes(reading)
 
 
 def _build(reading: Reading, plan: QueryPlan) -> tuple[Filter, int] | None:

@@ -4,11 +4,12 @@ import signal
 from unittest import mock
 
 import pytest
+from asgiref.sync import async_to_sync
 from django.core.management import CommandError
 from django.db import OperationalError, connection
 from django.test import override_settings
 
-from django_cachecontract import clock, tasks
+from django_cachecontract import clock, tasks, tenant
 from django_cachecontract.context import active_tenant
 from django_cachecontract.operations import refreshing, warming
 from testproject.shop.models import Shop
@@ -254,6 +255,41 @@ def test_the_task_reloads_hot_keys_before_they_expire(stack):
     client.expire(entry, int(refreshing.LEAD) - 1)
     assert tasks.refresh_ahead() == 1
     assert client.ttl(entry) > 200
+
+
+@on_postgres
+@pytest.mark.parametrize("how", ["sync", "async"])
+def test_a_key_is_hot_only_while_it_is_read(stack, pauses, how):
+    [row], client = spares(ShopFactory(), 1), stack.redis.client()
+    get = Spare.cached.hot.get if how == "sync" else async_to_sync(Spare.cached.hot.aget)
+
+    def is_listed_after(reads):
+        with tenant(row.shop_id):
+            assert [get(row.pk) for _ in range(reads)] == ["old"] * reads
+        pauses.append(refreshing.LOOK_SECONDS)
+        between_requests()
+        return bool(client.keys("*hot:app*"))
+
+    warm(HOT_VALUE, row.shop_id, row.pk)
+    assert is_listed_after(refreshing.HOT_HITS)
+    client.delete(*client.keys("*hot:app*"))
+    assert not is_listed_after(refreshing.HOT_HITS - 1)
+    assert is_listed_after(refreshing.HOT_HITS)
+
+    [listing] = client.keys("*hot:app*")
+    [(entry, until)] = client.zrange(listing, 0, -1, withscores=True)
+    client.zadd(listing, {entry: until - refreshing.HOT_SECONDS - 1})  # On Redis's clock.
+    Spare.objects.update(name="new")
+    assert tasks.refresh_ahead() == 0
+
+
+@on_postgres
+def test_the_list_of_hot_keys_is_capped(stack, monkeypatch):
+    monkeypatch.setattr(refreshing, "MAX_HOT", 2)
+    for key in essays(3):
+        make_hot(key)
+    client = stack.redis.client()
+    assert client.zcard(*client.keys("*hot:app*")) == 2
 
 
 @on_postgres

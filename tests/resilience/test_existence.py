@@ -9,7 +9,7 @@ from django.db import OperationalError, connection, transaction
 
 from django_cachecontract import scope, tenant
 from django_cachecontract.reads import existence
-from tests.app.models.resilience import Spare, Tariff
+from tests.app.models.resilience import Quote, QuoteNote, Spare, Tariff
 from tests.harness.factories import ShopFactory
 from tests.resilience.tools import advance, events, in_thread, results
 
@@ -133,6 +133,14 @@ def test_it_steps_aside_for_too_many_keys(spare, monkeypatch):
 def test_it_steps_aside_where_two_spellings_are_one_key(spare):
     probe(spare.shop_id, "absent", 30)
     assert exists(spare.shop_id, "FIRST")
+
+
+def test_it_steps_aside_where_a_join_decides_the_tenant(spare):
+    note = QuoteNote.objects.create(quote=Quote.objects.create(shop=ShopFactory()))
+    with tenant(spare.shop):
+        assert not QuoteNote.cached.by_id.get_many(range(-30, 0))
+        Quote.objects.update(shop=spare.shop)
+        assert QuoteNote.cached.by_id.get(note.pk) == note
 
 
 def test_it_agrees_with_the_database_in_any_order_of_events(spare, monkeypatch):

@@ -224,7 +224,8 @@ def test_the_acl_user_is_refused_nothing(request, stack, spare, clustered):
     assert keys_in_redis("app.Spare.by_id") is not None
     assert counters.project.events["redis_error"] == 0
     refused = {entry["object"] for server in servers for entry in server.client().acl_log()}
-    assert refused <= {"client|setinfo"}  # redis-py introduces itself, and ignores a refusal.
+    # redis-py introduces itself, and ignores a refusal. Redis 6 logs that as "client".
+    assert refused <= {"client|setinfo", "client"}
 
 
 def test_the_acl_names_the_commands_of_rarer_paths_too():

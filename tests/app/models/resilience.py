@@ -70,7 +70,11 @@ class QuoteNote(models.Model):
     class Meta:
         cache_contracts = [
             CachedRow(
-                name="by_id", key="pk", write_through=True, **TERMS | {"tenant": "quote__shop"}
+                name="by_id",
+                key="pk",
+                write_through=True,
+                existence_filter=True,
+                **TERMS | {"tenant": "quote__shop"},
             )
         ]
 
