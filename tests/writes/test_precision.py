@@ -141,5 +141,5 @@ def test_the_stored_format(stack):
     Slot.objects.filter(pk=a.slot.pk).update(height=3)
     change = Change.decode(Outbox.objects.exclude(mark__in=marks).get().payload)
     rows = {tuple(map(int, row)) for row in change.rows}
-    assert (change.table, change.verb, change.changed) == ("app_slot", "UPDATE", None)
+    assert (change.table, change.verb, change.changed) == ("app_slot", "UPDATE", ("height",))
     assert (change.columns, rows) == (("id", "height"), {(a.slot.pk, 0), (a.slot.pk, 3)})
