@@ -21,8 +21,10 @@ _HEAD = re.compile(
     rf"(?P<verb>UPDATE|DELETE(?= FROM)|INSERT)(?: FROM|(?: OR IGNORE| IGNORE)? INTO)? "
     rf"(?P<target>{_NAME}(?:\.{_NAME})?)(?= |\Z)"
 )
-_QUOTED_OR_BRACKET = re.compile(r"""'[^']*'|"[^"]*"|`[^`]*`|[()\[\]]""")
-_TRICKY = re.compile(r"[;#$\\]|--|/\*|%[^s%]")
+_QUOTED = re.compile(r"""'[^']*'|"[^"]*"|`[^`]*`""")
+_QUOTED_OR_BRACKET = re.compile(rf"{_QUOTED.pattern}|[()\[\]]")
+_TRICKY = re.compile(r"\\|%[^s%]")
+_TRICKY_UNLESS_QUOTED = re.compile(r"[;$]|#(?!>)|--|/\*")
 _UNUSUAL = re.compile(r"\b(?:FROM|USING|JOIN|ORDER|LIMIT|CURRENT|SELECT|UNION|AS|WITH)\b")
 _UPSERT = re.compile(r"\b(?:DO\s+UPDATE\s+SET|ON\s+DUPLICATE\s+KEY\s+UPDATE)\b")
 _ASSIGNED = re.compile(rf"\s*({_NAME})\s*=")
@@ -219,10 +221,15 @@ def _pinned(where: str) -> frozenset[str]:
     return frozenset(_column(match[1]) for match in matches if match)
 
 
+def _is_tricky(sql: str) -> bool:
+    """Where comments, escapes or several statements may be, we can't be sure what is quoted."""
+    sql = sql.replace(r"ESCAPE '\'", " ").replace("\\\\", " ").replace("%%", " ")
+    return bool(_TRICKY.search(sql) or _TRICKY_UNLESS_QUOTED.search(_QUOTED.sub(" ", sql)))
+
+
 def _parse_write(sql: str) -> Write | None:
     start = _HEAD.match(sql)
-    # Where comments, escapes or several statements may be, we can't be sure what is quoted.
-    if not start or _TRICKY.search(sql.replace(r"ESCAPE '\'", "").replace("%%", "")):
+    if not start or _is_tricky(sql):
         return None
     verb, outline = start["verb"], _outline(sql)
     body, *returning = _split(sql, outline, r"\bRETURNING\b")

@@ -4,8 +4,10 @@ import tracemalloc
 
 import pytest
 from django.db import connection, transaction
-from django.db.models import F
+from django.db.models import F, TextField
 from django.db.models.deletion import Collector
+from django.db.models.fields.json import KT
+from django.db.models.functions import Coalesce
 
 from django_cachecontract import tenant
 from django_cachecontract.declarations.changes import Change
@@ -32,6 +34,7 @@ def upsert(a):
 def test_one_tenants_writes_cost_another_nothing(stack):
     a, b = stock_shop(), stock_shop()
     keys = keys_of(b)
+    nested = Coalesce(KT("extras__a__b"), "code", output_field=TextField())
     writes = [
         a.item.save,
         a.brand.save,
@@ -39,6 +42,7 @@ def test_one_tenants_writes_cost_another_nothing(stack):
         a.shelf.save,
         lambda: Item.objects.filter(pk=a.item.pk).update(shelf=a.spare, stock=F("stock") + 1),
         lambda: Item.objects.filter(shop=a.shop, stock__gte=0).update(active=False),
+        lambda: Item.objects.filter(pk=a.item.pk).update(slug=nested),
         lambda: Item.objects.bulk_update(a.items, ["shelf", "code"]),
         lambda: Item.objects.bulk_create(Item(shop=a.shop, code=f"x{n}") for n in range(400)),
         lambda: Item.objects.bulk_create(Item(shop=a.shop, code=f"y{n}") for n in range(400)),

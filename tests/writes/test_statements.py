@@ -17,6 +17,11 @@ def test_the_orms_update():
     assert (statement.pinned, statement.returning) == ({"id", "d"}, '"T"."a"')
 
 
+@pytest.mark.parametrize("value", ["'$.a; -- #'", '("b" #>> %s)', r"E'\\'"])
+def test_quoted_punctuation_and_json_paths_are_understood(value):
+    assert parse(f'UPDATE "t" SET "a" = {value} WHERE "t"."id" = %s').pinned == {"id"}
+
+
 @pytest.mark.parametrize(
     "where",
     [
@@ -45,6 +50,8 @@ def test_conditions_that_pin_nothing(where):
         'UPDATE "t" x SET "a" = 1',
         'UPDATE "t" SET "a" = \'\\\', "b" = \'\' -- \'',
         'UPDATE "t" SET "a" = $$ WHERE $$',
+        'UPDATE "t" SET "a" = $$\'$$, "b" = $$\'$$',
+        'UPDATE "t" SET "a" = 1 # \'\n, "b" = 2 # \'',
         'UPDATE "t" SET "a" = %(a)s',
         'DELETE FROM "t" USING "u" WHERE "t"."id" = %s',
         'DELETE FROM "t" WHERE CURRENT OF c',
