@@ -91,6 +91,7 @@ def serve_until_right(*arguments):
 @pytest.mark.stacks("sqlite-embedded", "postgres-embedded", "postgres-redis")
 def test_processes_audit_their_own_memory_when_asked(stack, essay):
     reader, arguments = stack.process(), ("app.Essay.by_id", essay.shop_id, essay.pk)
+    command("drain")  # Nothing is reported while a waiting change could explain it.
     reader.call(warm, *arguments)
     reader.call(between_requests)
     if stack.redis:

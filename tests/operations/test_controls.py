@@ -101,6 +101,7 @@ def test_a_canary_is_the_same_tenants_in_every_process_and_only_grows(stack):
 @some
 def test_shadow_mode_serves_the_database_and_counts_what_the_cache_would_have_done(stack):
     one, reader = essay(), stack.process()
+    command("drain")  # A mismatch isn't counted while a waiting change could explain it.
     reader.call(warm, ROW, one.shop_id, one.pk)
     command("shadow", ROW)
     assert not any(reader.call(is_cached, ROW, one.shop_id, one.pk) for _ in range(3))
