@@ -28,7 +28,7 @@ from ..stores.memory import Entry
 from ..stores.transactions import Transaction
 from . import keyspace, sampling
 from .databases import on_each
-from .reloading import EVEN_IF_IN_MEMORY, outwait_leases, reload, report
+from .reloading import EVEN_IF_IN_MEMORY, reload, report
 from .sampling import Specimen
 
 #: An entry is hot for ``HOT_SECONDS`` after one process had ``HOT_HITS`` between two looks.
@@ -165,7 +165,6 @@ def _due(database: Database, contract: Contract) -> list[Specimen]:
     fine = keyspace.valid_entries(database.follower, hot, _lead(contract))
     # An invalidated entry stays until it expires, and still knows its key.
     keys = [] if fine is None else [key for key in hot if key not in fine]
-    outwait_leases()
     blobs = keyspace.send(ledger.link, [("GET", key) for key in keys], strict=False)
     found = (sampling.from_blob(contract, *pair) for pair in zip(keys, blobs, strict=True))
     return [specimen for specimen in found if specimen]

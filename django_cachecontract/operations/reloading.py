@@ -8,7 +8,6 @@ from math import inf
 
 from django import db
 
-from .. import clock
 from ..context import detached
 from ..declarations.plans import Key
 from ..declarations.terms import Contract
@@ -39,11 +38,6 @@ def reload(
         tries = (reload(contract, tenant, [key], within) for key in keys)
         return {key: error for failed in tries for key, error in failed.items()}
     return {}
-
-
-def outwait_leases() -> None:
-    """``valid_entries()`` leaves a millisecond's lease on each key that it didn't find."""
-    clock.sleep(0.003)
 
 
 def report(contract: Contract, errors: Sequence[Exception]) -> None:

@@ -27,7 +27,7 @@ from ..stores.transactions import Transaction
 from . import keyspace
 from .arguments import ContractReference, find_contracts, find_tenant
 from .databases import OperationFailed, on_each
-from .reloading import EVEN_IF_IN_MEMORY, outwait_leases, reload, report
+from .reloading import EVEN_IF_IN_MEMORY, reload, report
 from .sampling import can_reload
 
 logger = logging.getLogger("django_cachecontract")
@@ -72,7 +72,6 @@ def warm(
             continue
         warmed, tried = warmed + len(keys), tried + len(keys)
         if missing:
-            outwait_leases()
             errors = list(reload(contract, tenant_id, missing, EVEN_IF_IN_MEMORY).values())
             report(contract, errors)
             failure = errors[0] if errors else failure

@@ -44,10 +44,6 @@ def cached(label, keys):
     return [is_cached(label, *key) for key in keys]
 
 
-def is_in_redis(stack, label):
-    return bool(stack.redis.client().keys(f"*{label}:*"))
-
-
 @pytest.fixture
 def pauses(monkeypatch):
     """Sleeping moves the clock, and takes no time."""
@@ -91,8 +87,7 @@ def test_warming_one_tenant_takes_batches_at_the_given_rate(stack):
     with loads() as seen, mock.patch.object(clock, "sleep") as sleep:
         with mock.patch.object(clock, "now", return_value=clock.now()):
             command("warm", ROW, "--tenant", mine[0][0], "--rate", 100)
-    pauses = [call.args[0] for call in sleep.call_args_list if call.args[0] > 0.1]
-    assert pauses == pytest.approx([1, 1, 0.5])
+    assert [call.args[0] for call in sleep.call_args_list] == pytest.approx([1, 1, 0.5])
     assert len(seen) == 2 + 3  # Pages of keys, then loads.
     assert cached(ROW, [mine[0], mine[-1], *theirs]) == [True, True, False, False]
 
@@ -109,12 +104,7 @@ def test_a_limit_keeps_the_newest_and_a_switch_is_obeyed(stack):
 @on_postgres
 def test_an_interrupted_warm_up_resumes_without_loading_again(stack):
     keys = sorted(essays(4))
-
-    def interrupt(seconds):
-        if is_in_redis(stack, ROW):
-            signal.raise_signal(signal.SIGINT)
-
-    with mock.patch.object(clock, "sleep", interrupt):
+    with mock.patch.object(clock, "sleep", lambda seconds: signal.raise_signal(signal.SIGINT)):
         with pytest.raises(CommandError, match="Interrupted") as raised:
             command("warm", ROW, "--rate", 2)
     assert raised.value.returncode == 130
@@ -203,7 +193,7 @@ def test_warming_and_auditing_follow_a_router_that_gives_tenants_databases(stack
     stack.enter_context(override_settings(DATABASE_ROUTERS=[f"{__name__}.DatabasePerTenant"]))
     assert "2 keys" in command("warm", ROW)
     stack.forget()
-    assert "2 checked, 0 wrong" in command("audit", ROW)
+    assert "2 checked, 0 wrong" in command("audit", ROW, "--wait", 0)
     assert cached(ROW, keys) == [True, True]
 
 

@@ -217,7 +217,7 @@ def test_the_acl_user_is_refused_nothing(request, stack, spare, clustered):
         "drain",
         "status",
         "warm app.Spare.by_id",
-        "audit app.Spare.by_id",
+        "audit app.Spare.by_id --wait 0",
         f"erase app.Spare {spare.pk}",
     ):
         call_command("cachecontract", *verb.split(), stdout=StringIO(), stderr=StringIO())
