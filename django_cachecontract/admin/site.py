@@ -20,6 +20,7 @@ from django.views.decorators.http import require_http_methods, require_safe
 
 from ..declarations import registry
 from ..declarations.terms import Contract
+from ..functions.discovery import declare_fragments
 from ..models import Switch
 from ..monitoring import storage
 from ..operations.controls import OperationFailed
@@ -139,6 +140,7 @@ class DashboardAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
 
 
 def _find(label: str) -> Contract:
+    declare_fragments()
     try:
         return registry.find(label)
     except LookupError as error:

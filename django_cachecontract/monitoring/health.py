@@ -12,6 +12,7 @@ from django import db
 from ..conf import on_reset
 from ..declarations import registry
 from ..declarations.terms import Contract
+from ..functions.discovery import declare_fragments
 from ..http import purging
 from ..models import Switch
 from ..models.statistics import RaisedAlert
@@ -109,6 +110,7 @@ def report(period: Period = HOUR) -> Report:
 
 
 def _report(period: Period) -> Report:
+    declare_fragments()
     now, redis = periods.now(), probes.probe_redis()
     databases = {alias: probes.probe_database(alias) for alias in aliases()}
     try:

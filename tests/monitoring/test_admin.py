@@ -12,7 +12,7 @@ from django_cachecontract.declarations import registry
 from django_cachecontract.http import purging
 from django_cachecontract.http.backends.base import Backend, PurgeFailed
 from django_cachecontract.models import Switch
-from django_cachecontract.monitoring import statistics
+from django_cachecontract.monitoring import health, statistics
 from django_cachecontract.monitoring.periods import PERIODS
 from django_cachecontract.operations import audit, controls
 from tests.harness import loads
@@ -179,6 +179,32 @@ def test_every_kind_of_contract_has_a_page_and_a_purge_form(operator):
         if label in by_kind.values():
             assert "Stampede defence" in text_of(operator.get(url))
             assert f"Done: Purge {label}." in text_of(confirm(operator, "purge", label))
+
+
+def open_fragments_page():
+    client = Client(headers={"host": "localhost"})
+    client.force_login(User.objects.get())
+    return client.get(f"{OVERVIEW}contract/t.card/").status_code == 200
+
+
+def list_fragment():
+    return "t.card" in [each.label for each in health.report().contracts]
+
+
+def purge_fragment():
+    return command("purge", "t.card") == "Purged t.card.\n"
+
+
+@pytest.mark.parametrize("reach", [open_fragments_page, list_fragment, purge_fragment])
+def test_a_process_knows_a_fragment_that_it_never_rendered(
+    stack, operator, settings, tmp_path, reach
+):
+    (tmp_path / "card.html").write_text(
+        '{% load cachecontract %}{% cached "t.card" tenant="shop" owner="x" max_stale=5 '
+        'depends="app.Gauge" %}{% endcached %}'
+    )
+    templates = [settings.TEMPLATES[0] | {"DIRS": [str(tmp_path)]}]
+    assert stack.process(settings={"TEMPLATES": templates}).call(reach)
 
 
 def test_wrong_addresses(operator):

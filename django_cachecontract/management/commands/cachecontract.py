@@ -10,6 +10,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 
 from ...conf import suggest
+from ...functions.discovery import declare_fragments
 from ...operations.databases import OperationFailed
 from ..verbs import VERBS
 
@@ -44,6 +45,7 @@ class Command(BaseCommand):
 
     def handle(self, *args: Any, verb: str, **options: Any) -> None:
         self._import_views()
+        declare_fragments()
         try:
             VERBS[verb](self, options["verbosity"]).run(**options)
         except (LookupError, ValueError, ImproperlyConfigured, OperationFailed) as error:
