@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Set
+from collections.abc import Container, Mapping, Set
 from copy import copy
 from enum import Enum
 from hashlib import blake2b
@@ -26,9 +26,11 @@ class Digest(str):
     __slots__ = ()
 
 
-def digest(label: str, setting: object, arguments: Mapping[str, object]) -> Digest:
-    """``setting`` is whatever else decides the result, such as the function's code."""
-    speller = _Speller()
+def digest(
+    label: str, setting: object, arguments: Mapping[str, object], left_out: Container[int] = ()
+) -> Digest:
+    """``setting`` is whatever else decides the result. ``left_out`` names values by their id()."""
+    speller = _Speller(left_out)
     spelled = [
         (name, speller.spell(value, f"{label}'s argument {name!r}", 0))
         for name, value in arguments.items()
@@ -37,7 +39,8 @@ def digest(label: str, setting: object, arguments: Mapping[str, object]) -> Dige
 
 
 class _Speller:
-    def __init__(self) -> None:
+    def __init__(self, left_out: Container[int]) -> None:
+        self._left_out = left_out
         self._room = MAX_VALUES
         # Holding each object keeps its id() from being used again.
         self._seen: dict[int, tuple[int, object]] = {}
@@ -49,6 +52,8 @@ class _Speller:
             raise InvalidKey(f"{what} holds over {MAX_VALUES} values or {MAX_DEPTH} levels.")
         if type(value) in (int, str):
             return value
+        if id(value) in self._left_out:
+            return ("left out",)
         # The class matters: a template escapes a str, and doesn't escape an equal SafeString.
         # Asking for it also wakes a lazy object, whose copy is then a copy of what it wraps.
         kind, depth = _name(value.__class__), depth + 1

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
+from ..context import bypassing
 from ..declarations.plans import Key, Plan
 from ..exceptions import InvalidKey
 from ..reads.computed import ComputedSource
 from ..reads.reader import Reader
 from ..reads.sources import Request, Source
-from .arguments import Digest
+from .arguments import Digest, digest
+from .siblings import NeedsSiblings, Run, run_without, siblings_in
 
 #: The call that is being answered. It travels beside its key, so that no entry keeps it alive.
 _call: ContextVar[tuple[Digest, Callable[[], object]] | None] = ContextVar(
@@ -41,10 +44,23 @@ class CallReader(Reader[Any]):
     def new_source(self, plan: Plan, alias: str) -> Source:
         return CallSource(plan, alias)
 
-    def call(self, key: Digest, run: Callable[[], object]) -> Any:
-        with calling(key, run):
-            return self.get(key)
+    def call(self, setting: object, arguments: Mapping[str, Any], run: Run) -> Any:
+        """``setting`` is what decides the result besides the arguments, such as the code."""
+        for key, compute in self._attempts(setting, arguments, run):
+            with calling(key, compute):
+                if (result := self.get(key)) is not NeedsSiblings:
+                    return result
 
-    async def acall(self, key: Digest, run: Callable[[], object]) -> Any:
-        with calling(key, run):
-            return await self.aget(key)
+    async def acall(self, setting: object, arguments: Mapping[str, Any], run: Run) -> Any:
+        for key, compute in self._attempts(setting, arguments, run):
+            with calling(key, compute):
+                if (result := await self.aget(key)) is not NeedsSiblings:
+                    return result
+
+    def _attempts(
+        self, setting: object, arguments: Mapping[str, Any], run: Run
+    ) -> Iterator[tuple[Digest, Callable[[], object]]]:
+        key = partial(digest, self.contract.label, setting, arguments)
+        if not bypassing.get() and (siblings := siblings_in(arguments)):
+            yield key(siblings), partial(run_without, siblings, run, arguments)
+        yield key(), partial(run, arguments)

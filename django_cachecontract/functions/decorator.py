@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
 from functools import cache, partial, wraps
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack, cast
 
@@ -11,8 +12,8 @@ from asgiref.sync import async_to_sync, iscoroutinefunction
 
 from ..declarations import registry
 from ..declarations.plans import fingerprint
-from .arguments import Digest, digest
 from .names import claim
+from .siblings import Run
 from .terms import CachedFunction, CallContract, Terms, refuse_unknown
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ def _decorate(name: str | None, terms: Terms, function: Callable[..., Any]) -> C
     make = partial(CallContract, CachedFunction(name=function.__name__, **terms), label)
     resolve = registry.add_standalone(label, make)
     signature, code = inspect.signature(function), fingerprint(inspect.unwrap(function))
+    is_async = iscoroutinefunction(function)
 
     @cache
     def reader() -> CallReader:
@@ -42,21 +44,27 @@ def _decorate(name: str | None, terms: Terms, function: Callable[..., Any]) -> C
 
         return CallReader(resolve)
 
-    def key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Digest:
-        bound = signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        return digest(label, code, bound.arguments)
+    def bind(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Mapping[str, Any], Run]:
+        given = signature.bind(*args, **kwargs)
+        given.apply_defaults()
+
+        def run(arguments: Mapping[str, Any]) -> object:
+            # A miss is handled on the thread that holds the connections, where queries are watched.
+            target = async_to_sync(function) if is_async else function
+            if arguments is given.arguments:
+                return target(*args, **kwargs)
+            copies = inspect.BoundArguments(signature, OrderedDict(arguments))
+            return target(*copies.args, **copies.kwargs)
+
+        return given.arguments, run
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        return reader().call(key(args, kwargs), lambda: function(*args, **kwargs))
+        return reader().call(code, *bind(args, kwargs))
 
     async def acall(*args: Any, **kwargs: Any) -> Any:
-        # A miss is handled on the thread that holds the connections, where its queries are watched.
-        return await reader().acall(
-            key(args, kwargs), lambda: async_to_sync(function)(*args, **kwargs)
-        )
+        return await reader().acall(code, *bind(args, kwargs))
 
-    wrapper: Any = wraps(function)(acall if iscoroutinefunction(function) else call)
+    wrapper: Any = wraps(function)(acall if is_async else call)
     wrapper.cache_reader = reader
     return wrapper  # type: ignore[no-any-return]
 

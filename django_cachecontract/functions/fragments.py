@@ -49,7 +49,7 @@ def render_alone(label: str, nodes: NodeList, page: Context, given: Mapping[str,
         html = nodes.render(context)
     if context.refused:  # {% if %} swallows the errors in its operands.
         raise context.refused[0]
-    return html
+    return str.__str__(html)  # Plain text is immutable, so a hit needn't copy it.
 
 
 class _Trap(SimpleLazyObject):  # type: ignore[type-arg]

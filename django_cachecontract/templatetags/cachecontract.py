@@ -14,7 +14,6 @@ from django.utils.safestring import mark_safe
 from ..declarations import registry
 from ..declarations.changes import name_of
 from ..declarations.contracts import SHARED
-from ..functions.arguments import digest
 from ..functions.calls import CallReader
 from ..functions.fragments import render_alone, surroundings
 from ..functions.names import claim
@@ -44,10 +43,8 @@ class CachedNode(template.Node):
     def render(self, context: Context) -> str:
         label = self.reader.contract.label
         given = {name: value.resolve(context) for name, value in self.given.items()}
-        key = digest(label, (self.source, surroundings(context)), given)
-        html: str = self.reader.call(
-            key, lambda: str.__str__(render_alone(label, self.nodelist, context, given))
-        )
+        run = partial(render_alone, label, self.nodelist, context)
+        html: str = self.reader.call((self.source, surroundings(context)), given, run)
         return mark_safe(html)
 
 

@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo
 import pytest
 from asgiref.sync import async_to_sync
 from django.db import transaction
-from django.db.models import F
+from django.db.models import F, Prefetch
 from django.http import QueryDict
 from django.utils import translation
 from django.utils.functional import SimpleLazyObject
@@ -21,7 +21,7 @@ from django_cachecontract.declarations import registry
 from django_cachecontract.exceptions import InvalidContract, UndeclaredDependency
 from django_cachecontract.stores import counters
 from django_cachecontract.testing import assert_hits, assert_misses, capture_reads, failing_loader
-from testproject.shop.models import Product, Review
+from testproject.shop.models import Category, Product, Review
 from tests.adoption.examples import run_example
 from tests.harness import wait_until
 from tests.harness.factories import ProductFactory, ReviewFactory
@@ -250,6 +250,54 @@ def test_an_instance_is_keyed_by_what_it_holds(db, product):
     del outdated
     gc.collect()
     assert reference() is None
+
+
+def card(product):
+    return product.name, product.category.name, [review.stars for review in product.reviews.all()]
+
+
+def names_on_shelf(product):
+    category = product.category
+    return [each.name for each in getattr(category, "shelf", None) or category.products.all()]
+
+
+def framed(product, inner):
+    return globals()[inner](product)
+
+
+def shelf(to_attr=None):
+    rows = Product.objects.order_by("pk").prefetch_related("reviews")
+    category = Category.objects.prefetch_related(Prefetch("products", rows, to_attr)).get()
+    return category.shelf if to_attr else list(category.products.all())
+
+
+@pytest.mark.parametrize("to_attr", [None, "shelf"])
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_row_is_keyed_by_the_rest_of_its_list_only_if_that_is_used(
+    db, product, monkeypatch, to_attr, nested
+):
+    for function in (card, names_on_shelf):
+        monkeypatch.setitem(globals(), function.__name__, cached(**TERMS)(function))
+    outer = cached(**TERMS)(framed) if nested else framed
+    ReviewFactory(product=product)
+    other = ProductFactory(shop=product.shop, category=product.category, name="Pan")
+    assert outer(shelf(to_attr)[0], "card") == ("Kettle", product.category.name, [4])
+    assert outer(shelf(to_attr)[0], "names_on_shelf") == ["Kettle", "Pan"]
+
+    Product.objects.filter(pk=other.pk).update(name="Pot")
+    with assert_misses(0):
+        outer(shelf(to_attr)[0], "card")
+    assert outer(shelf(to_attr)[0], "names_on_shelf") == ["Kettle", "Pot"]
+    with assert_misses(0):
+        outer(shelf(to_attr)[0], "names_on_shelf")
+
+
+def test_a_returned_row_brings_its_current_list(db, product):
+    function = cached(**TERMS)(echo)
+    other = ProductFactory(shop=product.shop, category=product.category)
+    for name in ("Pan", "Pot"):
+        Product.objects.filter(pk=other.pk).update(name=name)
+        assert names_on_shelf(function(shelf()[0])[0]) == ["Kettle", name]
 
 
 def test_arguments_with_no_identity_are_refused_by_name(db, product):
