@@ -5,11 +5,13 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db.models import F, QuerySet
 from django.db.models.sql import Query
 from rest_framework import authentication, permissions
+from rest_framework.response import Response
 
 from django_cachecontract.middleware import CacheContractMiddleware
 from django_cachecontract.testing import assert_hits
 from testproject.shop.models import Product
 from tests.adoption.examples import run_example
+from tests.app.models.catalog import Item, ItemProxy
 from tests.harness.factories import ProductFactory
 
 
@@ -48,7 +50,8 @@ def test_the_tenant_comes_from_authentication(db, product, call, django_assert_n
     assert call(product.pk).data["name"] == "Kettle"
     with django_assert_num_queries(0), assert_hits(1):
         assert "private" in call(product.pk)["Cache-Control"]
-    assert call(product.pk, "patch", '{"name": "Teapot"}').status_code == 200
+    with assert_hits(0):
+        assert call(product.pk, "patch", '{"name": "Teapot"}').status_code == 200
     assert call(product.pk).data["name"] == "Teapot"
     assert call(product.pk, shop=ProductFactory().shop_id).status_code == 404
     assert call("abc").status_code == 404
@@ -128,6 +131,15 @@ def test_a_filter_that_is_added_as_the_query_runs_still_hides_rows(db, product, 
 def test_a_write_cannot_reach_another_tenant_through_a_wide_queryset(db, product, call):
     wide = {"get_queryset": lambda _: Product.objects.all()}
     assert call(ProductFactory().pk, "patch", "{}", **wide).status_code == 404
+
+
+def test_a_view_of_a_proxy_gets_the_proxy(db, product, call):
+    def retrieve(view, request, pk):
+        return Response(type(view.get_object()).__name__)
+
+    item = Item.objects.create(shop=product.shop, code="A")
+    view = {"cached_object": Item.cached.by_id, "get_queryset": lambda _: ItemProxy.objects}
+    assert call(item.pk, retrieve=retrieve, **view).data == "ItemProxy"
 
 
 def test_the_contract_must_match_the_lookup(db, product, call):

@@ -3,6 +3,8 @@ from datetime import UTC, datetime
 import pytest
 from django.contrib.auth.models import User
 from django.template import Context, Engine, TemplateSyntaxError, engines
+from django.test.utils import override_script_prefix
+from django.urls import include, path, set_urlconf
 from django.utils import timezone, translation
 from django.utils.safestring import mark_safe
 
@@ -124,6 +126,30 @@ def test_what_changes_the_output_is_in_the_key(db, product):
     assert "noon" in template.render(noon)
     with timezone.override("Asia/Tokyo"):
         assert "9 p.m." in template.render(noon)
+
+
+def test_links_follow_the_request(db, product, visit):
+    def page(request):
+        """Never called."""
+
+    class TwoSites:
+        urlpatterns = [
+            path(f"{name}/", include(([path("", page, name="index")], "admin"), name))
+            for name in ("north", "south")
+        ]
+
+    template = fragment("{% url 'admin:index' %}")
+    visit.current_app = "north"
+    assert template.render({}, visit) == "/admin/"
+    with override_script_prefix("/under/"):
+        assert template.render({}, visit) == "/under/admin/"
+    set_urlconf(TwoSites)
+    try:
+        assert template.render({}, visit) == "/north/"
+        visit.current_app = "south"
+        assert template.render({}, visit) == "/south/"
+    finally:
+        set_urlconf(None)
 
 
 def test_vary_by_user(db, product):

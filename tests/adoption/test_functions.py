@@ -332,6 +332,13 @@ def test_a_function_cannot_take_the_name_of_a_models_contract(db, product):
     assert registry.find("shop.Product.by_id").model is Product
 
 
+def test_new_code_starts_afresh(db, product):
+    for answer in (1, 2):
+        module = {"__name__": "release"}
+        exec(f"def answer(): return {answer}", module)
+        assert cached(**TERMS)(module["answer"])() == answer
+
+
 def test_bypass_and_stale_if_error_apply(db, product):
     function = cached(**TERMS, stale_if_error=True, depends=[Review])(count_reviews)
     assert function() == 0
