@@ -1,5 +1,6 @@
 """Writers and drainers die or race, with real signals and no Celery."""
 
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import permutations
@@ -16,6 +17,7 @@ from tests.app.models.faults import Ticket
 from tests.faults.tools import (
     DELIVERY,
     drain,
+    in_a_fork,
     is_hit,
     killed_at,
     new_ticket,
@@ -141,18 +143,28 @@ def test_a_killed_writer_and_a_lost_redis_in_every_order(stack, loss):
         assert read(ticket, "brief") == "new", order
 
 
+def die_half_way_through_numbering():
+    def die_before_the_rows(execute, sql, *rest):
+        return die() if "SET batch" in sql else execute(sql, *rest)
+
+    def numbering():
+        with connection.execute_wrapper(die_before_the_rows):
+            drain()
+
+    assert in_a_fork(numbering) == -signal.SIGKILL
+
+
+def die_holding_the_lock_in_redis():
+    killed_at("django_cachecontract.stores.ledger.Ledger.finish_drain", drain)
+
+
 @with_redis
 def test_a_drainer_killed_mid_batch(stack):
     ticket, other = new_ticket(), stack.process()
-    for text, step in enumerate(
-        [
-            "django.db.models.QuerySet.update",  # Half way through numbering.
-            "django_cachecontract.stores.ledger.Ledger.finish_drain",  # Holding the lock in Redis.
-        ]
-    ):
+    for text, crash in enumerate([die_half_way_through_numbering, die_holding_the_lock_in_redis]):
         warm(ticket, "brief")
         other.call(write_without_delivery, ticket, str(text))
-        other.call(killed_at, step, drain)
+        other.call(crash)
         outwait("brief")
 
         assert read(ticket, "brief") == str(text)
