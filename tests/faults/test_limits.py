@@ -3,9 +3,9 @@
 from unittest import mock
 
 import pytest
-from django.db import connection, transaction
+from django.db import connection, models, transaction
 
-from django_cachecontract import tenant
+from django_cachecontract import SHARED, CachedList, register, tenant
 from django_cachecontract.testing import advance_clock
 from django_cachecontract.writes import delivery
 from tests.app.models.faults import Memo, Ticket
@@ -20,7 +20,7 @@ from tests.faults.tools import (
     warm,
     warm_memo,
 )
-from tests.harness import wait_until
+from tests.harness import loads, wait_until
 
 pytestmark = pytest.mark.stacks("postgres-embedded")
 TTL = 3600
@@ -104,6 +104,48 @@ def test_a_commit_on_the_drivers_own_connection_is_not_delivered_but_is_bounded(
     outwait("brief")
 
     assert read(ticket, "brief") == "new"
+
+
+def write_through_a_view_and_behind_it():
+    """In a process of its own, since no other test may meet this model."""
+
+    class MemoView(models.Model):
+        text = models.CharField(max_length=50)
+
+        class Meta:
+            app_label, db_table, managed = "app", "memo_view", False
+
+    terms = {"key": "text", "tenant": SHARED, "owner": "tests", "max_stale": 30}
+    register(
+        MemoView, CachedList(name="bare", **terms), CachedList(name="told", depends=Memo, **terms)
+    )
+
+    def counts(contract):
+        return [len(contract.get(text)) for text in "abc"]
+
+    def is_warm():
+        with loads() as seen:
+            counts(MemoView.cached.bare), counts(MemoView.cached.told)
+        return not seen
+
+    wait_until(is_warm, "a hit")
+    MemoView.objects.filter(pk=1).update(text="c")
+    through = counts(MemoView.cached.bare)
+    wait_until(is_warm, "a hit")
+    Memo.objects.update(text="a")
+    return through, counts(MemoView.cached.bare), counts(MemoView.cached.told)
+
+
+def test_a_view_hears_of_its_tables_only_through_depends(stack):
+    unlist_afterwards(stack)
+    raw = stack.raw_connection()
+    raw.execute("CREATE VIEW memo_view AS SELECT 1 AS id, text FROM app_memo")  # Its key repeats.
+    stack.callback(raw.execute, "DROP VIEW memo_view")
+    Memo.objects.bulk_create([Memo(text="a"), Memo(text="b")])
+
+    through, bare, told = stack.process().call(write_through_a_view_and_behind_it)
+
+    assert (through, bare, told) == ([0, 0, 2], [0, 0, 2], [2, 0, 0])
 
 
 @pytest.mark.stacks("sqlite-embedded")
