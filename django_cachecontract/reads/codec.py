@@ -27,16 +27,19 @@ _POSITION, _SIGNATURE = 12, 16
 
 
 @cache
-def _secret() -> bytes:
-    return salted_hmac("django_cachecontract", FORMAT, algorithm="sha256").digest()
+def _keyed_hash() -> blake2b:
+    secret = salted_hmac("django_cachecontract", FORMAT, algorithm="sha256").digest()
+    return blake2b(key=secret, digest_size=_SIGNATURE)
 
 
-on_reset(_secret.cache_clear)
+on_reset(_keyed_hash.cache_clear)
 
 
 def digest(data: bytes) -> bytes:
     """Keyed, so that it can neither be forged nor be used to guess a short value."""
-    return blake2b(data, key=_secret(), digest_size=_SIGNATURE).digest()
+    hashed = _keyed_hash().copy()
+    hashed.update(data)
+    return hashed.digest()
 
 
 def serialise(raw: Any, load_seconds: float, origin: Any = None) -> bytes:

@@ -102,8 +102,7 @@ class Reader(Generic[Value]):
         if isinstance(keys, str | bytes) or not isinstance(keys, Iterable):
             kind = type(keys).__name__
             raise InvalidKey(f"{contract.label}.get_many() takes a list of keys, not a {kind}.")
-        identify = contract.identify
-        wanted = [identify((key,)) for key in islice(keys, MAX_KEYS + 1)]
+        wanted = list(map(contract.identify, zip(islice(keys, MAX_KEYS + 1))))
         if len(wanted) > MAX_KEYS:
             raise InvalidKey(f"{contract.label}.get_many() takes at most {MAX_KEYS} keys.")
         return list({both[1]: both for both in wanted}.values())
