@@ -14,6 +14,7 @@ from .. import clock
 from ..conf import config
 from ..declarations.changes import EVERYTHING, canonical, purge_name
 from ..declarations.plans import Plan
+from ..declarations.tables import tables as known_tables
 from ..declarations.terms import Contract
 from ..models import Switch
 from ..stores import counters
@@ -29,6 +30,11 @@ if TYPE_CHECKING:
 logger = logging.getLogger("django_cachecontract")
 
 ON, SHADOW = Switch.Mode.ON.value, Switch.Mode.SHADOW.value
+_ADVICE: dict[str | None, str] = {
+    "row security": "It reads a table with row-level security. If its tenant and vary cover all "
+    "that the policies depend on, set approved_by.",
+    "view": "It reads a database view. Name the models behind the view in depends.",
+}
 
 
 class Workload:
@@ -61,11 +67,14 @@ class Binding:
         self.schema = transaction.schema
         self.filters: Filters | None = None
         self._schemas: tuple[list[str], bool] | None = None
+        self._has_blind_view = False
         if previous and previous.follower is self.follower:
             self._schemas, self.filters = previous._schemas, previous.filters
+            self._has_blind_view = previous._has_blind_view
         if self._schemas is None and database.identity:
             tables = {watch.table for watch in self.plan.watches}
             self._schemas = transaction.dialect.describe(transaction.query, tables)
+            self._has_blind_view = not contract.depends and _has_view(transaction, tables)
         schemas, row_security = self._schemas or ([], False)
         home = (catalog.prefix or "").removesuffix(".")
         #: Whether the data is a tenant's by the schema that it is in.
@@ -98,14 +107,12 @@ class Binding:
             self.obstacle = "unknown schema"
         elif row_security and not contract.approved_by:
             self.obstacle = "row security"
-            if previous is None:
-                logger.warning(
-                    "%s reads a table with row-level security, so it isn't cached. If its tenant "
-                    "and vary cover all that the policies depend on, set approved_by.",
-                    contract.label,
-                )
+        elif self._has_blind_view:
+            self.obstacle = "view"
         elif not (database.is_sandbox or self.plan.watches <= catalog.active):
             self.obstacle = "not listed yet"
+        if self.obstacle in _ADVICE and not (previous and previous.obstacle == self.obstacle):
+            logger.warning("%s isn't cached. %s", contract.label, _ADVICE[self.obstacle])
 
     @property
     def is_outdated(self) -> bool:
@@ -154,3 +161,12 @@ def _is_one_of_several(contract: Contract, alias: str) -> bool:
         and router.allow_migrate_model(other, model)
         for other, given in connections.settings.items()
     )
+
+
+def _has_view(transaction: Transaction, names: set[str]) -> bool:
+    known = known_tables()
+    if all(known[name].managed for name in names & known.keys()):
+        return False
+    with transaction, transaction.connection.cursor() as cursor:
+        listed = transaction.connection.introspection.get_table_list(cursor)
+    return any(each.type == "v" and each.name.lower() in names for each in listed)

@@ -66,8 +66,8 @@ class Transaction:
         self.custom_isolation = False
         #: Set by raw SQL. In these, a write and its outbox row can't be made one.
         self.session_states: set[str] = set()
-        #: Stands for the schema that the connection was switched to. None when that is unknown.
-        self.namespace: str | None = ""
+        #: Stands for the search path and the role that were set. None where that is unknown.
+        self.namespace: dict[str, str | None] = {}
         self.local_namespace = False
         #: Under a TestCase: its atomic block, and the caching state that ends with that block.
         self.sandbox: tuple[object, Any] | None = None
@@ -120,7 +120,9 @@ class Transaction:
         if hasattr(self.connection, "schema_name"):  # django-tenants
             schema_switching.add(self.connection.vendor)
             return str(self.connection.schema_name)
-        return None if self.local_namespace else self.namespace
+        if self.local_namespace or None in self.namespace.values():
+            return None
+        return f"{self.namespace.get('path', '')}{self.namespace.get('role', '')}"
 
     def __enter__(self) -> Transaction:
         """Run bookkeeping, which isn't captured as a write or shown in the query log."""

@@ -13,7 +13,7 @@ from ..context import next_ticket
 from ..internals.connections import Connection, Replay, intercept, test_case_block
 from ..stores.database import Database, Sandbox, address_of, databases, forget
 from ..stores.transactions import Beginning, Transaction, schema_switching
-from . import delivery, recording
+from . import delivery, recording, sessions
 from .images import Execute
 from .statements import Opaque, Write, opaque, parse
 
@@ -26,7 +26,7 @@ def install(connection: Connection, **kwargs: object) -> None:
     transaction.end()
     pooled = bool(getattr(connection, "pool", None))
     # A pooled connection keeps whatever schema its last user chose.
-    transaction.namespace = None if pooled and schema_switching else ""
+    transaction.namespace = {"path": None} if pooled and schema_switching else {}
     transaction.custom_isolation = False
     transaction.session_states.clear()
     if database := databases.get(connection.alias):
@@ -58,7 +58,7 @@ class Hooks:
             type(sql) is str
             and sql.startswith("SELECT ")
             and ";" not in sql
-            and "search_" not in sql
+            and "set_config" not in sql.lower()
         ):
             if transaction.began is None and transaction.is_open and not sql.startswith("SHOW"):
                 self._begin()
@@ -122,8 +122,7 @@ class Hooks:
         finally:
             if statement.changes_schema:
                 self._forget_schema()
-        if statement.switches_schema and not hasattr(self.connection, "schema_name"):
-            self._switch_schema(str(sql), params)
+        sessions.follow_schema(transaction, statement, str(sql), params)
         if statement.controls:
             self._follow_controls(statement)
         else:
@@ -141,15 +140,6 @@ class Hooks:
             transaction.by_hand = False
             transaction.disown()
             self._after_commit(keep_pending=transaction.is_open)
-
-    def _switch_schema(self, sql: str, params: Any) -> None:
-        transaction = self.transaction
-        schema_switching.add(self.connection.vendor)
-        if sql.upper().split()[:2] == ["SET", "LOCAL"]:
-            transaction.local_namespace = transaction.is_open
-        else:
-            # Inside a transaction, a rollback would undo it.
-            transaction.namespace = None if transaction.is_open else ascii((sql, params))
 
     def _follow_controls(self, statement: Opaque) -> None:
         """Keep up with transaction commands that come as SQL, as Django's savepoints do."""

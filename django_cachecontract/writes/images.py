@@ -100,7 +100,7 @@ class Capture:
     def _run_and_reread(self, sql: str, before: list[Row]) -> list[Row] | None:
         statement, primary_key = self.statement, self.target.table.primary_key
         self.result = self.execute(sql, self.params)
-        if statement.verb == "INSERT" or not statement.repeatable:
+        if statement.verb == "INSERT" or not (statement.repeatable or self.target.is_single_row):
             return None
         if self.cursor.rowcount > len(before) or not {*primary_key}.isdisjoint(statement.assigned):
             return None
@@ -129,7 +129,9 @@ class Capture:
         places = [list(self.target.columns).index(name) for name in columns]
         images = tuple({tuple([canonical(row[i]) for i in places]): None for row in rows})
         size = sum(len(value or "") + 3 for image in images for value in image)
-        if not columns or size > MAX_PAYLOAD:
+        # SQLite's RETURNING may turn integers into floats when a table's first column is REAL.
+        is_inexact = any(type(row[i]) is float for row in rows for i in places)
+        if not columns or size > MAX_PAYLOAD or is_inexact:
             return self.target.whole
         return replace(self.target.whole, columns=tuple(columns), rows=images)
 

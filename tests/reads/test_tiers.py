@@ -274,6 +274,19 @@ def test_a_connection_that_switches_schema_gets_that_schemas_rows(stack):
             cursor.execute("SET LOCAL search_path TO public")
             assert Product.cached.by_id.get(product.pk).name == "public"
         assert Product.cached.by_id.get(product.pk).name == "other"
+        cursor.execute("SELECT set_config(%s, %s, false)", ["search_path", "public"])
+        assert Product.cached.by_id.get(product.pk).name == "public"
+        cursor.execute("SELECT SET_CONFIG('SEARCH_PATH', 'other, public', false)")
+        assert Product.cached.by_id.get(product.pk).name == "other"
+
+        raw.execute("CREATE ROLE other SUPERUSER")
+        stack.callback(raw.execute, "DROP ROLE other")
+        cursor.execute("RESET search_path")
+        for switch, expected in [("RESET ROLE", "public"), ("set role other", "other")] * 2:
+            cursor.execute(switch)
+            assert Product.cached.by_id.get(product.pk).name == expected
+        cursor.execute("SELECT set_config('role', %s, false)", ["none"])
+        assert Product.cached.by_id.get(product.pk).name == "public"
 
 
 @pytest.mark.stacks("sqlite-embedded")

@@ -1,0 +1,41 @@
+"""Follows the statements that change what table names mean on a connection."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from ..stores.transactions import Transaction, schema_switching
+from .statements import Opaque
+
+_SETS_ROLE = re.compile(
+    r"\b(?:RE)?SET\s+(?:SESSION\s+|LOCAL\s+)?(?:ROLE|SESSION\s+AUTHORIZATION)\b"
+    r"|\b(?:RESET|DISCARD)\s+ALL\b",
+    re.IGNORECASE,
+)
+#: The default search path starts with the schema that has the user's name, if there is one.
+_ROLE_IF_IT_MATTERS = (
+    "SELECT current_user::text FROM pg_namespace WHERE nspname IN (current_user, session_user)"
+)
+
+
+def follow_schema(transaction: Transaction, statement: Opaque, sql: str, params: Any) -> None:
+    if hasattr(transaction.connection, "schema_name"):  # django-tenants says which it is.
+        return
+    configured = f"{sql} {params}".lower() if "set_config" in sql.lower() else ""
+    if statement.switches_schema or "search_path" in configured:
+        _switch(transaction, sql, "path", ascii((sql, params)))
+    may_set_role = "'role'" in configured or _SETS_ROLE.search(sql)
+    if may_set_role and transaction.connection.vendor == "postgresql":
+        role = "".join(name for (name,) in transaction.query(_ROLE_IF_IT_MATTERS)[:1])
+        if role != transaction.namespace.get("role", ""):
+            _switch(transaction, sql, "role", role)
+
+
+def _switch(transaction: Transaction, sql: str, part: str, value: str) -> None:
+    schema_switching.add(transaction.connection.vendor)
+    if sql.upper().split()[:2] == ["SET", "LOCAL"]:
+        transaction.local_namespace = transaction.is_open
+    else:
+        # Inside a transaction, a rollback would undo it.
+        transaction.namespace[part] = None if transaction.is_open else value
