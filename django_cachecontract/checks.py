@@ -16,6 +16,7 @@ from .conf import config, suggest
 from .declarations import registry
 from .declarations.terms import DEFAULTABLE
 from .exceptions import InvalidContract
+from .functions.discovery import declare_fragments
 from .models import Outbox
 from .stores.dialects import DIALECTS
 
@@ -32,6 +33,7 @@ def check_project(app_configs: Sequence[AppConfig] | None, **kwargs: Any) -> lis
         found: list[CheckMessage] = [_as_error(mistake) for mistake in _setting_mistakes()]
     except InvalidContract as mistake:
         return [_as_error(mistake)]  # Contracts can't be judged without the settings.
+    declare_fragments()
     for model, wrong in registry.mistakes():
         if app_configs is None or model is None or model._meta.app_config in app_configs:
             found.append(_as_error(wrong, model))

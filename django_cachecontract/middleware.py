@@ -18,6 +18,7 @@ from .conf import config
 from .context import LazyTenant, Scope, current_scope, current_tenant
 from .http import responses
 from .http.usage import Usage
+from .internals import pages
 
 
 class CacheContractMiddleware:
@@ -66,7 +67,13 @@ def _includes_ours(paths: tuple[str, ...]) -> bool:
     return False
 
 
-def begin_visit(request: HttpRequest) -> AbstractContextManager[object]:
+@cache  # Tests that change INSTALLED_APPS make apps ready again.
+def ready() -> None:
+    pages.veto_page_cache(responses.forbids_page_cache)
+    pages.around_all_middleware(_begin_visit, responses.review)
+
+
+def _begin_visit(request: HttpRequest) -> AbstractContextManager[object]:
     """Opens the scope ahead of all middleware, since what those above ours read shapes pages."""
     return _Visit(request) if is_installed() else nullcontext()
 

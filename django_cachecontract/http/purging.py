@@ -17,9 +17,8 @@ from django.utils import timezone
 from ..declarations.changes import EVERYTHING
 from ..models import Outbox
 from ..models.edge import EdgeQueue
-from ..operations.databases import aliases
 from ..stores import outbox
-from ..stores.database import Database, open_database
+from ..stores.database import Database, aliases, open_database
 from ..stores.transactions import Transaction
 from . import tags
 from .backends import Backend, PurgeFailed

@@ -17,7 +17,7 @@ from .probes import DatabaseHealth, RedisHealth
 
 if TYPE_CHECKING:
     from ..http.purging import Status
-    from ..operations.audit import Result
+    from ..models.audits import Audit
 
 #: Fewer reads than this say nothing about a rate.
 MIN_READS = 200
@@ -166,7 +166,7 @@ def about_worth(contract: Contract, week: Sums, now: float) -> Iterator[Alert]:
         yield _alert("not-earning", contract, message)
 
 
-def about_audits(contract: Contract, latest: Result | None, recent: Figures) -> Iterator[Alert]:
+def about_audits(contract: Contract, latest: Audit | None, recent: Figures) -> Iterator[Alert]:
     """An audit repairs what it finds, so the next must not clear the alert before it is seen."""
     checked, wrong = recent["audit_checked"], recent["audit_wrong"]
     fields = sorted(recent.under("audit_wrong:"))

@@ -15,10 +15,10 @@ from ..declarations.terms import Contract
 from ..functions.discovery import declare_fragments
 from ..http import purging
 from ..models import Switch
+from ..models.audits import Audit
 from ..models.statistics import RaisedAlert
-from ..operations import audit
-from ..operations.databases import aliases
 from ..signals import alert_cleared, alert_raised
+from ..stores.database import aliases
 from . import alerts, history, periods, probes, statistics, storage, wording
 from .alerts import LEVELS, Alert
 from .figures import PROJECT, Figures, Totals
@@ -98,7 +98,7 @@ class _Records:
     week: dict[str, Sums] = field(default_factory=dict)
     shown: dict[str, Sums] = field(default_factory=dict)
     shadowed: dict[str, Figures] = field(default_factory=dict)
-    audits: dict[str, audit.Result] = field(default_factory=dict)
+    audits: dict[str, Audit] = field(default_factory=dict)
     switches: dict[str, tuple[str, int]] = field(default_factory=dict)
     idle_for: float = float("inf")
 
@@ -162,7 +162,7 @@ def _read_records(period: Period, now: float) -> _Records:
             week=week,
             shown=week if period is WEEK else history.sums(period, now),
             shadowed=history.by_contract(period.span, period.starts(now)[0], in_shadow),
-            audits=audit.latest(),
+            audits=storage.latest_audits(),
             switches={label: (mode, percent) for label, mode, percent in switches},
             idle_for=now - max(reading, default=float("-inf")),
         )

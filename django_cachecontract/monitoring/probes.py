@@ -62,7 +62,7 @@ def probe_database(alias: str) -> DatabaseHealth:
         waiting = Outbox.objects.using(alias).filter(batch__gt=cursor or UNNUMBERED - 1)
         with transaction:
             found = waiting[:MAX_BACKLOG].aggregate(count=Count("pk"), age=Now() - Min("created"))
-    except db.Error as error:
+    except (db.Error, AssertionError) as error:  # A TestCase forbids the aliases it doesn't list.
         return DatabaseHealth(alias=alias, error=type(error).__name__)
     return DatabaseHealth(
         alias=alias,

@@ -11,6 +11,8 @@ from django.db.models import F, Model, QuerySet
 from django.db.transaction import atomic, non_atomic_requests
 
 from .. import clock
+from ..declarations import registry
+from ..models.audits import Audit
 from ..models.statistics import Monitor
 from ..stores.transactions import Transaction
 
@@ -33,6 +35,13 @@ def rows(model: type[Row]) -> QuerySet[Row]:
 def bookkeeping() -> Transaction:
     """As a context manager, keeps statements out of the query log and of ``assertNumQueries``."""
     return Transaction.of(connections[alias()])
+
+
+def latest_audits() -> dict[str, Audit]:
+    """By label."""
+    with bookkeeping():
+        audits = rows(Audit).order_by("contract")
+        return {audit.contract: audit for audit in audits if audit.contract in registry.contracts()}
 
 
 def in_transaction() -> bool:

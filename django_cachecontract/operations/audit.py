@@ -12,11 +12,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta
+from datetime import timedelta
 from functools import cache
 
 from django import db
-from django.db import router
 from django.db.models import F
 from django.db.transaction import atomic
 from django.utils import timezone
@@ -28,11 +27,12 @@ from ..declarations import registry
 from ..declarations.changes import Change, name_of, purge_name
 from ..declarations.terms import Contract
 from ..models.audits import Audit
+from ..monitoring import storage
 from ..reads.access import Access
 from ..reads.sources import Request
 from ..stores import counters
 from ..stores.catalog import MAX_AGE
-from ..stores.database import Database, databases, open_database
+from ..stores.database import Database, databases
 from ..stores.link import RedisUnavailable
 from ..stores.transactions import Transaction
 from ..writes.delivery import publish
@@ -53,14 +53,6 @@ GRACE = 0.1
 _ASK = name_of("audit")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Result:
-    checked: int
-    wrong: int
-    fields: tuple[str, ...]
-    when: datetime
-
-
 @dataclass
 class _Tally:
     checked: int = 0
@@ -74,7 +66,7 @@ def can_audit(contract: Contract) -> bool:
 
 def run(
     contract: ContractReference | None = None, *, sample: int = SAMPLE, wait: float = 0
-) -> dict[str, Result]:
+) -> dict[str, Audit]:
     """Audit one contract or all. Waits ``wait`` seconds for what other processes find."""
     named = find_contracts(contract)
     labels = [each.label for each in named if can_audit(each)]
@@ -96,19 +88,7 @@ def run(
     _record(_examine(sampling.sample_memory(labels, sample)))
     if wait:
         clock.sleep(wait)
-    return {label: result for label, result in latest().items() if label in runs}
-
-
-def latest() -> dict[str, Result]:
-    """Each contract's latest audit, by label."""
-    with _home():
-        return {
-            row.contract: Result(
-                checked=row.checked, wrong=row.wrong, fields=tuple(row.fields), when=row.when
-            )
-            for row in Audit.objects.using(_alias()).order_by("contract")
-            if row.contract in registry.contracts()
-        }
+    return {label: result for label, result in storage.latest_audits().items() if label in runs}
 
 
 def advice(contract: Contract) -> str:
@@ -134,12 +114,12 @@ def answer_requests(**kwargs: object) -> None:
     heard = [database.follower.invalidations for database in list(databases.values())]
     if all(each.tick <= answered.tick or each.spared([_ASK], answered.tick) for each in heard):
         return
-    if _home().is_open:
+    if storage.bookkeeping().is_open:
         return
     answered.tick = next_ticket()
     try:
-        with _home():
-            recent = Audit.objects.using(_alias()).filter(when__gt=timezone.now() - ASKED_FOR)
+        with storage.bookkeeping():
+            recent = storage.rows(Audit).filter(when__gt=timezone.now() - ASKED_FOR)
             asked = dict(recent.values_list("contract", "run"))
     except db.Error:
         logger.debug("Audit requests can't be read.", exc_info=True)
@@ -210,18 +190,10 @@ def _load(specimen: Specimen, access: Access, transaction: Transaction) -> objec
         return access.binding.source.load(request, [specimen.key])[0].raw
 
 
-def _alias() -> str:
-    return router.db_for_write(Audit)
-
-
-def _home() -> Transaction:
-    return open_database(_alias())[1]
-
-
 def _begin(labels: list[str]) -> dict[str, int]:
-    number, rows = secrets.randbits(62), Audit.objects.using(_alias())
+    number, rows = secrets.randbits(62), storage.rows(Audit)
     fresh = {"run": number, "when": timezone.now(), "checked": 0, "wrong": 0, "fields": []}
-    with _home():
+    with storage.bookkeeping():
         rows.bulk_create([Audit(label, **fresh) for label in labels], ignore_conflicts=True)
         rows.filter(contract__in=labels).update(**fresh)
         rows.filter(when__lt=timezone.now() - timedelta(days=30)).delete()
@@ -242,8 +214,8 @@ def _record(tallies: dict[str, _Tally]) -> None:
                 *(", ".join(sorted(tally.fields)), advice(contract)),
             )
         # By label alone: a later audit that began meanwhile must not lose a finding.
-        row = Audit.objects.using(_alias()).filter(contract=label)
-        with _home(), atomic(using=_alias()):
+        row = storage.rows(Audit).filter(contract=label)
+        with storage.bookkeeping(), atomic(using=storage.alias()):
             row.update(checked=F("checked") + tally.checked, wrong=F("wrong") + tally.wrong)
             if tally.fields:
                 known = row.values_list("fields", flat=True).first() or ()

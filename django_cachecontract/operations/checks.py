@@ -18,10 +18,9 @@ from django.utils.module_loading import import_string
 from ..conf import config
 from ..declarations import registry
 from ..exceptions import InvalidContract
-from ..stores.database import open_database
+from ..stores.database import aliases, open_database
 from ..stores.link import Link, RedisUnavailable, link
 from . import refreshing, sampling, triggers
-from .databases import aliases
 from .triggers.targets import declared
 
 _TASKS = "django_cachecontract.tasks"

@@ -5,10 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeVar
 
-from django.db import connections, router
-
-from ..models import Outbox
-from ..stores.database import Database, open_database
+from ..stores.database import Database, aliases, open_database
 from ..stores.transactions import Transaction
 
 Result = TypeVar("Result")
@@ -16,16 +13,6 @@ Result = TypeVar("Result")
 
 class OperationFailed(RuntimeError):
     """An operation couldn't be finished. Running it again is safe."""
-
-
-def aliases() -> list[str]:
-    """The databases that may have an outbox."""
-    return [
-        alias
-        for alias in connections
-        if router.allow_migrate_model(alias, Outbox)
-        and not connections[alias].settings_dict["TEST"]["MIRROR"]
-    ]
 
 
 def on_each(act: Callable[[Database, Transaction], Result]) -> dict[str, Result]:

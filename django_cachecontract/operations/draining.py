@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from ..stores.database import open_database
-from .databases import aliases
+from ..stores.database import aliases, open_database
 
 
 def drain(time_limit: float = float("inf")) -> int:

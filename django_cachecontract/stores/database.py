@@ -7,7 +7,7 @@ import threading
 from contextlib import suppress
 
 from django import db
-from django.db import connections
+from django.db import connections, router
 
 from .. import clock
 from ..conf import on_reset
@@ -17,6 +17,7 @@ from ..declarations.changes import EVERYTHING, SWITCHES
 from ..declarations.plans import Plan, plan_for
 from ..declarations.terms import Contract
 from ..internals.connections import in_own_atomic, test_case_block
+from ..models import Outbox
 from . import drain, outbox, upkeep
 from .catalog import MAX_AGE, Catalog
 from .follower import Follower
@@ -277,6 +278,16 @@ _sandboxed: set[Transaction] = set()
 def address_of(transaction: Transaction) -> tuple[object, ...]:
     given = transaction.connection.settings_dict
     return tuple(str(given.get(name)) for name in ("ENGINE", "HOST", "PORT", "NAME"))
+
+
+def aliases() -> list[str]:
+    """The databases that may have an outbox."""
+    return [
+        alias
+        for alias in connections
+        if router.allow_migrate_model(alias, Outbox)
+        and not connections[alias].settings_dict["TEST"]["MIRROR"]
+    ]
 
 
 def open_database(alias: str) -> tuple[Database, Transaction]:

@@ -9,6 +9,7 @@ from django.utils import timezone, translation
 from django.utils.safestring import mark_safe
 
 from django_cachecontract import InvalidKey, cached, scope, tenant
+from django_cachecontract.checks import check_project
 from django_cachecontract.declarations import registry
 from django_cachecontract.exceptions import InvalidContract, UndeclaredDependency
 from django_cachecontract.functions.discovery import declare_fragments
@@ -223,3 +224,10 @@ def test_fragments_are_found_before_they_are_rendered(settings, tmp_path):
     declare_fragments.cache_clear()
     declare_fragments()
     assert registry.find("t.part").owner == "tests"
+
+
+def test_the_system_check_judges_a_fragments_terms(settings, tmp_path):
+    (tmp_path / "part.html").write_text(source("", terms="tenant=SHARED max_stale=5"))
+    settings.TEMPLATES = [settings.TEMPLATES[0] | {"DIRS": [tmp_path]}]
+    declare_fragments.cache_clear()
+    assert [problem.id for problem in check_project(None)] == ["cachecontract.E004"]

@@ -6,6 +6,7 @@ import pytest
 from django.core.management import CommandError
 from django.db import connection
 
+from django_cachecontract.monitoring import storage
 from django_cachecontract.operations import audit
 from django_cachecontract.operations.differences import VALUE, differences
 from tests.app.models.operations import Author, Essay
@@ -32,7 +33,7 @@ def audit_now(*arguments):
 def found():
     return {
         label.removeprefix("app.Essay."): (result.checked, result.wrong, *result.fields)
-        for label, result in audit.latest().items()
+        for label, result in storage.latest_audits().items()
         if result.checked
     }
 
