@@ -62,9 +62,7 @@ class Capture:
                 self.result = self.execute(sql, self.params)
                 return target.whole
         elif target.moved or not target.is_single_row or not can_return:
-            head, where, _ = statement.counts
-            ending = f"LIMIT {MAX_ROWS + 1}{transaction.dialect.lock_for[statement.verb]}"
-            before = self._select(statement.where, self.params[head : head + where], ending)
+            before = self._lock_rows(can_return)
             if len(before) > MAX_ROWS:
                 self.result = self.execute(sql, self.params)
                 # A column that WHERE fixes, such as the tenant's, is the same in every row.
@@ -83,6 +81,29 @@ class Capture:
             return self._change(target.watched, before + after)
         # Rows that we hadn't locked were written, so what they held before is unknown.
         return self._change([name for name in target.watched if name not in target.moved], after)
+
+    def _lock_rows(self, can_return: bool) -> list[Row]:
+        """The rows that the statement will write, or more than ``MAX_ROWS`` of them."""
+        statement, transaction = self.statement, self.transaction
+        head, count, _ = statement.counts
+        where, params = statement.where, self.params[head : head + count]
+        limit = f"LIMIT {MAX_ROWS + 1}"
+        if not (can_return or self.target.is_single_row) and (
+            transaction.isolation() == "read committed"
+        ):
+            # InnoDB's locking read waits for each locked row that it scans, and its UPDATE doesn't.
+            found = self._select(where, params, limit)
+            if not 0 < len(found) <= MAX_ROWS:
+                return found
+            among, keys = self._among(found)
+            where, params = f"({among}) AND ({where or '1 = 1'})", [*keys, *params]
+        return self._select(where, params, limit + transaction.dialect.lock_for[statement.verb])
+
+    def _among(self, rows: list[Row]) -> tuple[str, list[Any]]:
+        primary_key = self.target.table.primary_key
+        one = " AND ".join(f"{self.target.columns[name]} = %s" for name in primary_key)
+        params = [value for row in rows for value in row[: len(primary_key)]]
+        return " OR ".join([f"({one})"] * len(rows)), params
 
     def _select(self, where: str, params: Sequence[Any], ending: str) -> list[Row]:
         return self.transaction.query(
@@ -106,10 +127,8 @@ class Capture:
             return None
         if not (before and self.target.moved):
             return before
-        one = " AND ".join(f"{self.target.columns[name]} = %s" for name in primary_key)
-        params = [value for row in before for value in row[: len(primary_key)]]
         # A locking read sees the latest rows, whatever the transaction's snapshot.
-        return self._select(" OR ".join([f"({one})"] * len(before)), params, "FOR UPDATE")
+        return self._select(*self._among(before), "FOR UPDATE")
 
     def _take_rows(self, added: int) -> list[Row]:
         """Read the columns that we added, and leave the caller the result that it asked for."""

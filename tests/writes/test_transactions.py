@@ -211,16 +211,35 @@ def test_a_row_that_comes_to_match_after_the_old_values_were_read(a, monkeypatch
         Recall.objects.update(item=late)
         assert on_the_spare_shelf() == [late]
 
-    def select_and_be_overtaken(*args):
-        monkeypatch.undo()
-        rows = select(*args)
-        in_a_thread(come_to_match)
+    def select_and_be_overtaken(capture, where, params, ending):
+        rows = select(capture, where, params, ending)
+        if "FOR" in ending:
+            monkeypatch.undo()
+            in_a_thread(come_to_match)
         return rows
 
     monkeypatch.setattr(Capture, "_select", select_and_be_overtaken)
     recalled = Exists(Recall.objects.filter(item=OuterRef("pk")))
     Item.objects.filter(recalled if by_subquery else Q(stock=1)).update(shelf=a.third)
     assert on_the_spare_shelf() == []
+
+
+@pytest.mark.stacks("postgres-redis", "mariadb-redis")
+def test_an_update_doesnt_wait_for_locked_rows_that_it_only_scans(a):
+    Item.objects.filter(pk=a.items[1].pk).update(slug="unindexed")
+
+    def update_the_other():
+        limit = (
+            "lock_timeout = 1000"
+            if connection.vendor == "postgresql"
+            else ("innodb_lock_wait_timeout = 1")
+        )
+        connection.cursor().execute(f"SET {limit}")
+        return Item.objects.filter(slug="unindexed").update(shelf=a.spare)
+
+    with transaction.atomic():
+        a.rename("locked")
+        assert in_a_thread(update_the_other) == 1
 
 
 @pytest.mark.stacks("postgres-redis", "postgres-embedded")
