@@ -30,6 +30,7 @@ class ModelContract(Contract):
         self.is_row = isinstance(declaration, CachedRow)
         self.is_list = isinstance(declaration, CachedList)
         self.loader = getattr(declaration, "loader", None)
+        self.is_computed = self.loader is not None
         self.write_through: bool = getattr(declaration, "write_through", False)
         self.existence_filter: bool = getattr(declaration, "existence_filter", False)
         self.select_related: tuple[str, ...] = as_tuple(getattr(declaration, "select_related", ()))

@@ -34,6 +34,8 @@ class Contract:
 
     #: None for a contract that caches something other than a model's rows.
     model: type[Model] | None = None
+    #: Whether the application's own code makes the value.
+    is_computed = True
 
     def __init__(self, declaration: Declaration, label: str) -> None:
         self.declaration = declaration

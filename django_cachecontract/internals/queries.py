@@ -9,6 +9,7 @@ from typing import Any
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Expression, Field, Model, QuerySet
 from django.db.models.expressions import Col, ColPairs
+from django.utils import timezone
 
 
 class Parameter(Expression):
@@ -74,7 +75,8 @@ class Compiled:
         self._query: Any = queryset.query.chain()
         self._connection = connection
         self._compiler: Any = self._query.get_compiler(connection=connection, elide_empty=False)
-        text, params = self._compiler.as_sql()
+        with timezone.override(None):  # Its rows are shared by readers in every time zone.
+            text, params = self._compiler.as_sql()
         self.sql = Sql(text, tuple(params))
         self._selected: list[Any] = []
         for expression, *_ in self._compiler.select[: self._compiler.col_count]:

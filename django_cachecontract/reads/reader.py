@@ -141,7 +141,7 @@ class Reader(Generic[Value]):
         varies: tuple[str, ...] = ()
         if scope is None:
             scope = Scope()
-        if router.routers or contract.vary or schema_switching:
+        if router.routers or contract.vary or contract.is_computed or schema_switching:
             if schema_switching and not may_block:
                 return None
             try:

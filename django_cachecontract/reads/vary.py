@@ -1,4 +1,4 @@
-"""The values that keep users, locales and roles apart."""
+"""The values that keep users, locales, roles and time zones apart."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import cache
 from inspect import signature
 
+from django.utils.timezone import get_current_timezone, get_default_timezone
 from django.utils.translation import get_language
 
 from ..context import Scope
@@ -25,6 +26,9 @@ def values(contract: Contract, scope: Scope) -> tuple[str, ...]:
             assert callable(by)
             value = by(_request(contract, scope)) if _takes_request(by) else by()
         found.append(stable_identity(value, f"What {contract.label} varies by"))
+    # The ORM's date lookups and functions follow the active time zone, without saying so.
+    if contract.is_computed and (zone := get_current_timezone()) is not get_default_timezone():
+        found.append(str(zone))
     return tuple(found)
 
 

@@ -1,6 +1,7 @@
 from django.db import models
+from django.db.models import Q
 
-from django_cachecontract import SHARED, CachedRow
+from django_cachecontract import SHARED, CachedRow, CachedValue
 
 TERMS = {"key": ["pk"], "tenant": SHARED, "owner": "tests", "max_stale": 5}
 
@@ -13,6 +14,20 @@ class Weight(models.Model):
 
     class Meta:
         cache_contracts = [CachedRow(name="by_id", **TERMS)]
+
+
+class Delivery(models.Model):
+    arrived = models.DateTimeField()
+
+    class Meta:
+        cache_contracts = [
+            CachedValue(
+                name="day",
+                loader=lambda rows: rows.values_list("arrived__day", flat=True).get(),
+                **TERMS,
+            ),
+            CachedRow(name="on_the_first", condition=Q(arrived__day=1), **TERMS),
+        ]
 
 
 class WeightView(models.Model):
