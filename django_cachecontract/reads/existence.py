@@ -89,7 +89,9 @@ def deny_absent(reading: Reading, wanted: list[Wanted]) -> None:
         parameters = plan.parameters(reading.request.connection, reading.access.tenant, each.key)
         if _digest(parameters[1:]) in found.digests:
             continue
-        entry = reading.new_entry(each, (), each.names, tick=found.tick, proof=clock.NEVER)
+        entry = reading.new_entry(
+            each, (), reading.names_of(each), tick=found.tick, proof=clock.NEVER
+        )
         entry.refresh_at = entry.expires = found.expires
         if reading.is_usable(entry):
             reading.events["filtered"] += 1

@@ -127,7 +127,9 @@ def _entry(
     started: float,
     seconds: float,
 ) -> tuple[Entry, bytes]:
-    names = [*dict.fromkeys([*wanted.names, *loaded.names])] if loaded.names else wanted.names
+    names = reading.names_of(wanted)
+    if loaded.names:
+        names = [*dict.fromkeys([*names, *loaded.names])]
     if not reading.transaction.names.isdisjoint(names):
         wanted.unfit = "own write"
     origin = reading.access.origin(wanted.key)

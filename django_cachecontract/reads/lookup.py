@@ -136,8 +136,8 @@ def _look_in_memory(
             return
     if wanted.previous is None and hash((access.prefix, wanted.id)) in memory().evicted:
         wanted.reason = "evicted"
-    wanted.names = access.names_for(reading.request.connection, wanted.key, wanted.id)
-    if not obstacle and not reading.transaction.names.isdisjoint(wanted.names):
+    written = reading.transaction.names
+    if written and not obstacle and not written.isdisjoint(reading.names_of(wanted)):
         wanted.unfit = "own write"
 
 
@@ -147,7 +147,6 @@ def _overrule_hits(reading: Reading, wanted: list[Wanted]) -> None:
     cached, mode = [each.entry for each in hits], reading.access.mode
     for each in hits:
         each.entry, each.previous, each.unfit = None, None, mode
-        each.names = reading.access.names_for(reading.request.connection, each.key, each.id)
     if hits:
         loading.load(reading, hits)
     if mode != SHADOW:

@@ -24,7 +24,6 @@ _random = random.Random()
 class Wanted:
     key: Key
     id: Key
-    names: Sequence[bytes] = ()
     #: What memory held, whether or not it still holds.
     previous: Entry | None = None
     #: ``previous`` still holds, and is only being refreshed early.
@@ -61,6 +60,9 @@ class Reading:
             binding.database.prove(self.transaction, access.scope.ticket, access.max_stale)
             and binding.database.follower is self.follower
         )
+
+    def names_of(self, wanted: Wanted) -> list[bytes]:
+        return self.access.names_for(self.request.connection, wanted.key, wanted.id)
 
     def is_usable(self, entry: Entry) -> bool:
         """For a scope that has its proof."""
