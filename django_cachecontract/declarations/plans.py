@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
-from functools import reduce
-from operator import or_
 from types import CodeType
 from typing import Any
 
 from django.db import models
-from django.db.models import Q, QuerySet, Window
+from django.db.models import F, Q, QuerySet, Window
 from django.db.models.functions import RowNumber
+from django.db.models.lookups import In
 
 from ..internals.connections import Connection
 from ..internals.queries import Column, Compiled, Parameter, Sql, last_condition
@@ -54,6 +53,7 @@ class QueryPlan(Plan):
     def __init__(self, contract: ModelContract, connection: Connection) -> None:
         super().__init__(contract, connection)
         self._by_nulls: dict[tuple[bool, ...], tuple[Compiled, list[Any]]] = {}
+        self._batches: dict[int, Sql] = {}
         self._probes: dict[tuple[Column, tuple[bool, ...]], Sql] = {}
         self.query, conditions = self._compiled(connection, (False,) * len(contract.key_fields))
         again = self.one(connection, [0] * (1 + len(contract.key_fields)))
@@ -106,18 +106,41 @@ class QueryPlan(Plan):
             self._probes[column, nulls] = query.distinct(column, conditions, MAX_LINKED_ROWS + 1)
         return self._probes[column, nulls]
 
-    def many(self, connection: Connection, tenant: object, keys: Sequence[Key]) -> Sql:
-        contract = self.contract
-        names = [part.field.attname for part in contract.key_fields]
-        if len(names) == 1 and (None,) not in keys:
-            wanted = Q((f"{names[0]}__in", [key[0] for key in keys]))
+    def many(
+        self, connection: Connection, parameters: Sequence[Sequence[Any]]
+    ) -> tuple[Sql, list[Any]]:
+        """SQL for several keys of one tenant, and its parameters."""
+        # Repeating the last key up to a power of two leaves few sizes to compile.
+        size = 1 << (len(parameters) - 1).bit_length()
+        padded = [*parameters, *[parameters[-1]] * (size - len(parameters))]
+        values = [value for each in padded for value in each[1:]]
+        is_reusable = None not in values and self.contract.declaration.manager is None
+        if not (sql := self._batches.get(size) if is_reusable else None):
+            sql = Compiled(self._batch(padded), connection).sql
+            if is_reusable:
+                self._batches[size] = sql
+        return sql, [padded[0][0], *values]
+
+    def _batch(self, parameters: Sequence[Sequence[Any]]) -> QuerySet[Any]:
+        contract, fields = self.contract, self.contract.key_fields
+        names = [part.field.attname for part in fields]
+        keys = [
+            [
+                None if values[i] is None else Parameter(number * len(fields) + i, part.target)
+                for i, part in enumerate(fields, 1)
+            ]
+            for number, values in enumerate(parameters)
+        ]
+        if len(names) == 1 and [None] not in keys:
+            wanted = Q(In(F(names[0]), [key[0] for key in keys]))
         else:
-            wanted = reduce(or_, (Q(*zip(names, key, strict=True)) for key in keys))
+            wanted = Q(*(Q(*zip(names, key, strict=True)) for key in keys), _connector=Q.OR)
+        tenant = self._tenant_field and Parameter(0, self._tenant_field.target)
         rows = contract.shaped(rows_of(contract, tenant).filter(wanted))
         if contract.is_list:
             position = Window(RowNumber(), partition_by=names, order_by=list(contract.order_by))
             rows = rows.alias(cc_position=position).filter(cc_position__lte=row_limit(contract))
-        return Compiled(rows, connection).sql
+        return rows
 
     def _compiled(
         self, connection: Connection, nulls: tuple[bool, ...]

@@ -117,7 +117,7 @@ class RowSource(Source):
         if plan.manager_has_changed(connection):
             raise ambient_manager(self.contract)
         parameters = [plan.parameters(connection, request.tenant, key) for key in keys]
-        batched = self._batch(request, keys, parameters) if len(keys) > 1 else {}
+        batched = self._batch(connection, parameters) if len(keys) > 1 else {}
         loaded = []
         for index, values in enumerate(parameters):
             rows = batched.get(index)
@@ -128,19 +128,17 @@ class RowSource(Source):
             loaded.append(Loaded(tuple(rows), self.linked_names(connection, values, rows)))
         return loaded
 
-    def _batch(
-        self, request: Request, keys: Sequence[Key], parameters: list[list[Any]]
-    ) -> dict[int, list[Row]]:
+    def _batch(self, connection: Connection, parameters: list[list[Any]]) -> dict[int, list[Row]]:
         """One query for many keys. Leaves out those whose rows it can't tell apart."""
         plan = self.plan
         places = [place for place in plan.key_places if place is not None]
         exact = plan.keys_have_one_spelling
-        if len(places) < len(keys[0]) or not (exact or self.contract.is_row):
+        if len(places) < len(plan.key_places) or not (exact or self.contract.is_row):
             return {}
         if any(value is OUT_OF_RANGE for values in parameters for value in values):
             return {}
         by_key: dict[tuple[str | None, ...], list[Row]] = {}
-        for row in run(request.connection, plan.many(request.connection, request.tenant, keys), ()):
+        for row in run(connection, *plan.many(connection, parameters)):
             by_key.setdefault(tuple([canonical(row[place]) for place in places]), []).append(row)
         found = {}
         for index, values in enumerate(parameters):
