@@ -74,7 +74,7 @@ def _of(access: Access, names: set[bytes]) -> set[bytes]:
 
 
 def _exact(access: Access) -> set[bytes]:
-    if access.scope.memo_room <= 0:  # It has read more than it remembers.
+    if not access.memo_is_whole:
         return _coarse(access)
     return set().union(*[entry.names for entry in list(access.memo.values())])
 

@@ -7,7 +7,7 @@ from math import inf
 from typing import Any
 
 from .. import clock
-from ..context import Scope
+from ..context import Scope, current_scope
 from ..declarations.changes import canonical, purge_name
 from ..declarations.plans import Key
 from ..internals.connections import Connection
@@ -24,16 +24,18 @@ class Access:
     """Everything that a hit needs, gathered once per scope, contract and tenant."""
 
     __slots__ = (
-        "binding", "counts", "follower", "invalidations", "max_stale", "memo", "mode", "now",
-        "oldest", "outcomes", "prefix", "proof", "scope", "seconds", "shelf", "shelf_name",
-        "tenant", "vary",
+        "binding", "counts", "follower", "invalidations", "max_stale", "memo", "memo_is_whole",
+        "mode", "now", "oldest", "outcomes", "prefix", "proof", "seconds", "shelf", "shelf_name",
+        "tenant", "ticket", "vary",
     )  # fmt: skip
 
     def __init__(
         self, scope: Scope, binding: Binding, tenant: object, vary: tuple[str, ...]
     ) -> None:
-        self.scope, self.tenant, self.vary = scope, tenant, vary
+        # Not the scope itself: in a cycle, evicted entries would wait for the garbage collector.
+        self.ticket, self.tenant, self.vary = scope.ticket, tenant, vary
         self.memo: dict[Hashable, Entry] = {}
+        self.memo_is_whole = True
         #: The earliest time at which any value that this scope was given was known to be current.
         self.oldest = inf
         self.now = self.proof = clock.NEVER
@@ -54,14 +56,15 @@ class Access:
         self.prefix = (binding.local_prefix, self.vary) if self.vary else binding.local_prefix
         self.shelf_name = (binding.schema if binding.per_schema else None, canonical(self.tenant))
         self.shelf = memory().shelves.get(self.shelf_name, NO_SHELF)
+        self.shelf.used = self.ticket
 
     def is_ready(self, first: Hashable, may_block: bool) -> bool:
         """Whether memory can be trusted just now, without a look at the connection."""
         follower, binding = self.follower, self.binding
-        if follower.synced < self.scope.ticket:
+        if follower.synced < self.ticket:
             if may_block and self.lacks_only_a_check(first):
                 follower.catch_up_with_ledger()
-            if follower.synced < self.scope.ticket:
+            if follower.synced < self.ticket:
                 return False
         proof, self.now = follower.proof, clock.now()
         if self.now - proof >= self.max_stale or self.mode is not ON:
@@ -76,7 +79,7 @@ class Access:
     def lacks_only_a_check(self, first: Hashable) -> bool:
         """With nothing in memory, the fetch from Redis does the freshness check on its way."""
         return (
-            self.follower.synced < self.scope.ticket
+            self.follower.synced < self.ticket
             and self.mode is ON
             and (self.prefix, first) in self.shelf.entries
         )
@@ -130,12 +133,13 @@ class Access:
         return True
 
     def remember(self, key_id: Hashable, entry: Entry) -> None:
-        scope = self.scope
-        scope.memo_room -= entry.size
-        if scope.memo_room > 0:
+        scope = current_scope.get()
+        if scope and scope.memo_room > entry.size:
+            scope.memo_room -= entry.size
             self.memo[key_id] = entry
         else:
             self.memo.pop(key_id, None)
+            self.memo_is_whole = False
 
     def shelved(self, key_id: Hashable) -> Entry | None:
         self.shelf = memory().shelves.get(self.shelf_name, NO_SHELF)

@@ -75,7 +75,7 @@ def _take_result(reading: Reading, wanted: Wanted, flight: Flight, asked: float)
         return
     # A load that began after this read did is as good as its own, even if a write has overtaken it.
     # The cached values that its loader read must be fresh enough for this scope too.
-    is_as_good = flight.loaded > asked and flight.synced > reading.access.scope.ticket
+    is_as_good = flight.loaded > asked and flight.synced > reading.access.ticket
     if is_as_good or (reading.prove() and reading.is_usable(entry)):
         reading.events["coalesced"] += 1
         reading.answer(wanted, entry, "process")

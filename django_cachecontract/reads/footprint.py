@@ -13,7 +13,7 @@ from .sources import RowSource, Source
 
 # In bytes: an entry with its place on a shelf, a name, a row's template without its dict, and the
 # largest value that a field converts another to.
-_ENTRY, _NAME, _TEMPLATE, _CONVERTED = 760, 56, 250, 112
+_ENTRY, _NAME, _TEMPLATE, _CONVERTED = 900, 56, 250, 112
 #: ``getsizeof()`` is right for these. It leaves out a UUID's integer.
 _FLAT = IMMUTABLE - {UUID}
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import clock
+from ..context import current_scope
 from ..declarations.plans import Key
 from ..stores.memory import PURGE_NAMES, Entry
 from ..stores.transactions import Transaction
@@ -57,7 +58,7 @@ class Reading:
         """Whether the cache may be trusted. Does the scope's freshness check if that is due."""
         access, binding = self.access, self.binding
         return (
-            binding.database.prove(self.transaction, access.scope.ticket, access.max_stale)
+            binding.database.prove(self.transaction, access.ticket, access.max_stale)
             and binding.database.follower is self.follower
         )
 
@@ -94,13 +95,13 @@ class Reading:
             entry.refresh_at = (now + entry.expires) / 2
             self.answer(wanted, entry, "process")
             return True
-        age = now - entry.proof
+        age, scope = now - entry.proof, current_scope.get()
         if not (
             may_be_stale
             and age < access.max_stale
             and now < entry.expires + access.max_stale * (not self.contract.changes_with_time)
             and access.invalidations.spared(_purge_names(entry), entry.tick)
-            and not access.scope.wrote_any(entry.names)
+            and not (scope and scope.wrote_any(entry.names))
             and self.transaction.names.isdisjoint(entry.names)
         ):
             return False

@@ -5,12 +5,15 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from functools import cache
+from itertools import takewhile
+from operator import attrgetter
 from typing import Any
 
 from cachebox import LRUCache
 
 from .. import clock
 from ..conf import config, on_reset
+from ..context import next_ticket
 
 
 class Entry:
@@ -45,13 +48,19 @@ PURGE_NAMES = 5
 class Shelf:
     """One tenant's entries."""
 
-    __slots__ = ("entries", "size")
+    __slots__ = ("dropped", "entries", "size", "used")
 
     def __init__(self) -> None:
         self.entries: LRUCache[Hashable, Entry] = LRUCache(0)
         self.size = 0
+        #: The ticket of the latest scope to open it.
+        self.used = next_ticket()
+        #: Entries that were dropped since the map was made. A map never gives their room back.
+        self.dropped = 0
 
 
+#: No tenant is trimmed below this share of memory. Past that, the idlest lose everything.
+_SMALLEST_SHARE = 1 / 256
 _SHELF_OVERHEAD = 800
 NO_SHELF = Shelf()
 
@@ -82,31 +91,32 @@ class Memory:
             return shelf
 
     def _make_room(self) -> None:
-        """Free a twentieth at a time: what has expired, then what the largest tenants hold."""
-        now = clock.now()
-        for shelf in self.shelves.values():
+        """Free a twentieth: what has expired, then from the largest tenants, then the idlest."""
+        now, goal, shelves = clock.now(), self.capacity * 0.95, list(self.shelves.values())
+        for shelf in shelves:
             entries = shelf.entries
             while entries and entries.peek(entries.least_recently_used()).expires < now:
                 self._drop_oldest(shelf)
-        # Find the level to which trimming the largest shelves frees enough.
-        excess = self.size - self.capacity * 0.95
-        largest = sorted(self.shelves.values(), key=lambda shelf: shelf.size, reverse=True)
-        held = level = 0.0
-        for count, shelf in enumerate(largest, 1):
-            held += shelf.size
-            level = (held - excess) / count
-            if count == len(largest) or level >= largest[count].size:
-                break
-        for shelf in largest:
-            while shelf.entries and shelf.size > level and self.size > self.capacity * 0.95:
+        shelves.sort(key=attrgetter("size"), reverse=True)
+        level = max(_level(shelves, self.size - goal), self.capacity * _SMALLEST_SHARE)
+        for shelf in takewhile(lambda shelf: shelf.size > level, shelves):
+            while shelf.size > level and self.size > goal:
                 self.evicted.insert(hash(self._drop_oldest(shelf)), True)
-        for tenant in [tenant for tenant, shelf in self.shelves.items() if not shelf.entries]:
-            del self.shelves[tenant]
-            self.size -= _SHELF_OVERHEAD
+        if self.size > goal:
+            for shelf in sorted(shelves, key=attrgetter("used")):
+                while shelf.entries and self.size > goal:
+                    self.evicted.insert(hash(self._drop_oldest(shelf)), True)
+        for tenant, shelf in list(self.shelves.items()):
+            if not shelf.entries:
+                del self.shelves[tenant]
+                self.size -= _SHELF_OVERHEAD
+            elif shelf.dropped > len(shelf.entries):
+                shelf.entries, shelf.dropped = LRUCache(0, list(shelf.entries.items())), 0
 
     def _drop_oldest(self, shelf: Shelf) -> Hashable:
         slot, entry = shelf.entries.popitem()
         shelf.size -= entry.size
+        shelf.dropped += 1
         self.size -= entry.size
         return slot
 
@@ -122,6 +132,17 @@ class Memory:
             for shelf in self.shelves.values():
                 shelf.entries.clear()  # Open scopes still hold their shelves.
             self.shelves, self.size = {}, 0
+
+
+def _level(largest_first: list[Shelf], excess: float) -> float:
+    """The size to which trimming the largest shelves frees ``excess``."""
+    held = level = 0.0
+    for count, shelf in enumerate(largest_first, 1):
+        held += shelf.size
+        level = (held - excess) / count
+        if count == len(largest_first) or level >= largest_first[count].size:
+            break
+    return level
 
 
 @cache

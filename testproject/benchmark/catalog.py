@@ -74,8 +74,7 @@ WIDE = {
         "concurrency.async_rows",
         [
             Line("Async request of 20 rows", [Faster("hand-written"), Faster("best ORM cache")]),
-            # The scope's freshness check is I/O. The hits after it are not.
-            Line("Thread hops in that request", [AtMost(1)], number),
+            Line("Thread hops in that request", [AtMost(0)], number),
         ],
     ),
     "threads": race("concurrency.threads", "Request of 20 rows, 8 threads"),

@@ -2,13 +2,17 @@
 
 import gc
 import tracemalloc
+import weakref
+from math import inf
+from types import SimpleNamespace
 
 import pytest
 
 from django_cachecontract import scope, tenant
+from django_cachecontract.context import next_ticket
 from django_cachecontract.exceptions import ListTooLong
 from django_cachecontract.reads import loading
-from django_cachecontract.stores.memory import memory
+from django_cachecontract.stores.memory import Memory, memory
 from tests.app.models.resilience import Spare
 from tests.harness import wait_until
 from tests.harness.factories import ShopFactory
@@ -148,6 +152,33 @@ def test_one_tenants_scan_leaves_the_others_in_memory(stack, spare, loader):
     assert loader.count == 0
     read(scanned[0])
     assert events()["miss:evicted"] == 1
+
+
+def test_among_many_small_tenants_the_idlest_lose_their_entries():
+    held = Memory(2**20)
+    entry = SimpleNamespace(size=1000, expires=inf)
+    busy = held.put("busy", 0, entry)
+    for name in range(2000):
+        busy.used = next_ticket()
+        for slot in range(3):
+            held.put(name, slot, entry)
+    assert held.size <= 2**20
+    assert {"busy", 1999} <= held.shelves.keys() and 0 not in held.shelves
+    assert len(held.shelves) < 300
+
+
+def test_an_ended_scope_keeps_no_entry_alive(stack, spare):
+    memory().clear()
+    read(spare)
+    gc.disable()
+    try:
+        with scope(), tenant(spare.shop_id):
+            Spare.cached.by_id.get(spare.pk)
+        [ended] = [weakref.ref(entry.copy) for _, entry in memory().entries()]
+        memory().clear()
+        assert ended() is None
+    finally:
+        gc.enable()
 
 
 @pytest.mark.stacks("postgres-embedded")
