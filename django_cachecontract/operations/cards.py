@@ -79,7 +79,7 @@ def _as_text(text: str) -> str:
 
 def card(contract: ContractReference) -> Card:
     contract = find_contract(contract)
-    model = contract.model or next(iter(contract.depends), None)
+    model = contract.routed_by
     alias = router.db_for_write(model) if model else DEFAULT_DB_ALIAS
     reads: dict[str, set[str] | None] = {}
     for watch in plan_for(contract, connections[alias]).watches:

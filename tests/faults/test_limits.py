@@ -116,24 +116,23 @@ def write_through_a_view_and_behind_it():
             app_label, db_table, managed = "app", "memo_view", False
 
     terms = {"key": "text", "tenant": SHARED, "owner": "tests", "max_stale": 30}
-    register(
-        MemoView, CachedList(name="bare", **terms), CachedList(name="told", depends=Memo, **terms)
-    )
+    wrong = CachedList(name="misled", depends="app.Queue", **terms)
+    register(MemoView, wrong, CachedList(name="told", depends=Memo, **terms))
 
     def counts(contract):
         return [len(contract.get(text)) for text in "abc"]
 
     def is_warm():
         with loads() as seen:
-            counts(MemoView.cached.bare), counts(MemoView.cached.told)
+            counts(MemoView.cached.misled), counts(MemoView.cached.told)
         return not seen
 
     wait_until(is_warm, "a hit")
     MemoView.objects.filter(pk=1).update(text="c")
-    through = counts(MemoView.cached.bare)
+    through = counts(MemoView.cached.misled)
     wait_until(is_warm, "a hit")
     Memo.objects.update(text="a")
-    return through, counts(MemoView.cached.bare), counts(MemoView.cached.told)
+    return through, counts(MemoView.cached.misled), counts(MemoView.cached.told)
 
 
 def test_a_view_hears_of_its_tables_only_through_depends(stack):
@@ -143,9 +142,9 @@ def test_a_view_hears_of_its_tables_only_through_depends(stack):
     stack.callback(raw.execute, "DROP VIEW memo_view")
     Memo.objects.bulk_create([Memo(text="a"), Memo(text="b")])
 
-    through, bare, told = stack.process().call(write_through_a_view_and_behind_it)
+    through, misled, told = stack.process().call(write_through_a_view_and_behind_it)
 
-    assert (through, bare, told) == ([0, 0, 2], [0, 0, 2], [2, 0, 0])
+    assert (through, misled, told) == ([0, 0, 2], [0, 0, 2], [2, 0, 0])
 
 
 @pytest.mark.stacks("sqlite-embedded")
