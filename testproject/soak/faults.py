@@ -6,7 +6,7 @@ import time
 
 from .workers import CRASH
 
-OPENING_CALMS = (0.2, 0.2, 0.2, 2.0)
+OPENING_CALMS = (2.0, 2.0)
 
 
 def kill_a_reader(crew, redis, chance):
@@ -60,7 +60,7 @@ def evict_keys(crew, redis, chance):
 
 def schedule(chance, with_redis):
     """Each fault, and the calm after it. Most faults make somebody drain the outbox, so only a calm
-    that is longer than the bound puts the watermark to the test. The opening makes sure of one.
+    that is longer than the bound puts the watermark to the test. The opening makes sure of two.
     """
     for calm in OPENING_CALMS:
         yield kill_a_writer_after_its_commit, calm

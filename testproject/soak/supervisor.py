@@ -20,6 +20,7 @@ from . import records
 from .site import setup
 
 READERS, WRITERS = 3, 2
+SETTLING = 0.3
 
 
 class Crew:
@@ -30,7 +31,8 @@ class Crew:
         self.readers, self.writers = [], []
 
     def replace_the_dead(self):
-        context = multiprocessing.get_context("fork")
+        """Returns whether there were any."""
+        context, started = multiprocessing.get_context("fork"), False
         for team, size, role in (
             (self.readers, READERS, self.workers.reader),
             (self.writers, WRITERS, self.workers.writer),
@@ -43,6 +45,8 @@ class Crew:
                 arguments = (role, self.directory, self.chance.getrandbits(48))
                 team.append(context.Process(target=self.workers.work, args=arguments))
                 team[-1].start()
+                started = True
+        return started
 
     def dismiss(self):
         for process in self.readers + self.writers:
@@ -93,9 +97,12 @@ def _run(redis, directory, reads, seed):
     tqdm.monitor_interval = 0  # No thread, since this process forks.
     done, next_fault = 0, time.monotonic() + 1.5
     try:
+        crew.replace_the_dead()
         with tqdm(total=reads, unit=" reads", disable=None, leave=False) as progress:
             while done < reads or injected.total() <= len(faults.OPENING_CALMS):
-                crew.replace_the_dead()
+                # A new process drains as it starts, so none starts until the calm is over.
+                if time.monotonic() > next_fault and crew.replace_the_dead():
+                    next_fault = time.monotonic() + SETTLING
                 if time.monotonic() > next_fault:
                     fault, calm = next(schedule)
                     fault(crew, redis, chance)
