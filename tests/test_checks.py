@@ -157,3 +157,8 @@ def test_every_check_is_documented():
     source = "".join(path.read_text() for path in (ROOT / "django_cachecontract").rglob("*.py"))
     used = set(re.findall(r'"(?:cachecontract\.)?([EW]\d{3})"', source))
     assert used == set(re.findall(r"`([EW]\d{3})`", (ROOT / "docs/checks.md").read_text()))
+
+
+def test_a_test_that_changes_installed_apps_declares_nothing_twice(settings):
+    settings.INSTALLED_APPS = [*settings.INSTALLED_APPS, "django.contrib.humanize"]
+    assert problems() == []
