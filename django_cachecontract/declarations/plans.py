@@ -12,6 +12,7 @@ from django.db.models import F, Q, QuerySet, Window
 from django.db.models.functions import RowNumber
 from django.db.models.lookups import In
 
+from ..exceptions import InvalidContract
 from ..internals.connections import Connection
 from ..internals.queries import Column, Compiled, Parameter, Sql, last_condition
 from . import registry
@@ -19,7 +20,7 @@ from .changes import name_of
 from .dependencies import Dependencies
 from .keys import KeyField
 from .model_terms import MAX_LIST_ROWS, ModelContract
-from .tables import has_one_spelling
+from .tables import has_one_spelling, has_plain_lookup
 from .terms import Contract
 
 Key = tuple[Any, ...]
@@ -56,6 +57,7 @@ class QueryPlan(Plan):
         self._batches: dict[int, Sql] = {}
         self._probes: dict[tuple[Column, tuple[bool, ...]], Sql] = {}
         self.query, conditions = self._compiled(connection, (False,) * len(contract.key_fields))
+        self._require_parameters()
         again = self.one(connection, [0] * (1 + len(contract.key_fields)))
         #: A manager that filters by ``timezone.now()`` gives other parameters every time.
         self._is_steady = repr(again.params) == repr(self.query.sql.params)
@@ -70,6 +72,9 @@ class QueryPlan(Plan):
         self.keys_have_one_spelling = all(
             has_one_spelling(part.field, connection) for part in contract.key_fields
         )
+        self.can_batch = None not in self.key_places and all(
+            has_plain_lookup(part.field) for part in contract.key_fields
+        )
         held = [
             f"{f.attname}:{f.db_type(connection)}" for f in contract.model._meta.concrete_fields
         ]
@@ -80,6 +85,17 @@ class QueryPlan(Plan):
             fingerprint(contract.loader),
             *held,
         )
+
+    def _require_parameters(self) -> None:
+        kept = {each.index for each in self.query.sql.params if type(each) is Parameter}
+        for index, part in enumerate(self.contract.key_fields, 1):
+            if index not in kept:
+                raise InvalidContract(
+                    "E001",
+                    f"{self.contract.label} is keyed by {part.field.name!r}, whose exact lookup "
+                    "rewrites its value on this database.",
+                    "Key it by a plain column, or use a case-insensitive collation.",
+                )
 
     def parameters(self, connection: Connection, tenant: object, key: Key) -> list[Any]:
         values = super().parameters(connection, tenant, key)

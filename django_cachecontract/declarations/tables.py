@@ -79,13 +79,18 @@ def tables_read(sql: str) -> Counter[str]:
     return found
 
 
+def has_plain_lookup(column: AnyField) -> bool:
+    """Whether filtering by a value is SQL's ``=``, so that ``IN`` finds the same rows."""
+    exact = stored_as(column).get_lookup("exact")
+    return bool(
+        exact and exact.__module__.startswith("django.db.") and exact.lookup_name == "exact"
+    )
+
+
 def has_one_spelling(column: AnyField, connection: BaseDatabaseWrapper) -> bool:
     """Whether the database finds two values equal only if ``canonical()`` spells them alike."""
     target = stored_as(column)
-    exact = target.get_lookup("exact")
-    if not (exact and exact.__module__.startswith("django.db.") and exact.lookup_name == "exact"):
-        return False
-    if not type(target).db_type.__module__.startswith("django.db."):
+    if not (has_plain_lookup(column) and type(target).db_type.__module__.startswith("django.db.")):
         return False
     kind = target.get_internal_type()
     if kind in _TEXT:

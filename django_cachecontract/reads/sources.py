@@ -133,7 +133,7 @@ class RowSource(Source):
         plan = self.plan
         places = [place for place in plan.key_places if place is not None]
         exact = plan.keys_have_one_spelling
-        if len(places) < len(plan.key_places) or not (exact or self.contract.is_row):
+        if not (plan.can_batch and (exact or self.contract.is_row)):
             return {}
         if any(value is OUT_OF_RANGE for values in parameters for value in values):
             return {}

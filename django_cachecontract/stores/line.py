@@ -56,17 +56,17 @@ class Line:
         owed(reply)
 
     async def _readable(self, timeout: float) -> None:
-        if self._connection.can_read():
-            return
-        loop, woken = asyncio.get_running_loop(), asyncio.Event()
-        socket = self._connection._sock.fileno()
-        loop.add_reader(socket, woken.set)
-        timer = loop.call_later(timeout, woken.set)
-        try:
-            await woken.wait()
-        finally:
-            timer.cancel()
-            loop.remove_reader(socket)
-        # A busy loop may run the timer first, so it is the socket that decides.
-        if not self._connection.can_read():
-            raise TimeoutError("Timeout reading from socket")
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + timeout
+        # A part of a TLS record wakes the loop and gives nothing to read, so wait again.
+        while not self._connection.can_read():
+            if loop.time() >= deadline:
+                raise TimeoutError("Timeout reading from socket")
+            woken, socket = asyncio.Event(), self._connection._sock.fileno()
+            loop.add_reader(socket, woken.set)
+            timer = loop.call_later(deadline - loop.time(), woken.set)
+            try:
+                await woken.wait()
+            finally:
+                timer.cancel()
+                loop.remove_reader(socket)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -93,7 +94,7 @@ class Link:
     def __init__(self, backend: Any, alias: dict[str, Any]) -> None:
         self.key_prefix = f"{backend.key_prefix}:" if backend.key_prefix else ""
         self.breaker = Breaker(self._check_health)
-        #: Rises when a connection turns out to be closed. The next may lead to another server.
+        #: Rises when a connection is closed, by either end. The next may lead to another server.
         self.reconnections = 0
         self._backend = backend
         self._alias = alias
@@ -122,18 +123,21 @@ class Link:
 
     async def try_on_loop(self, script: Script, keys: Sequence[Any], args: Sequence[Any]) -> Any:
         """``run()`` on a line that is open already. None means that a thread has to do it."""
-        if self.breaker.is_open or not (line := self._take_line()):
+        # Windows's event loop can't watch a socket that it doesn't own.
+        if os.name == "nt" or self.breaker.is_open or not (line := self._take_line()):
             return None
         try:
             self.breaker.call(line.send, (b"EVALSHA", script.sha, len(keys), *keys, *args))
             reply = await line.receive(config().REDIS_TIMEOUT)
-        except (RedisError, RedisUnavailable, NotImplementedError) as error:  # The last: Windows.
-            self._hang_up(line, error)
+        except NoScriptError:
+            reply = None
+        except (RedisError, RedisUnavailable) as error:
+            self._hang_up(line)
             if isinstance(error, redis.TimeoutError):
                 self.breaker.trip(error)
             return None
         except BaseException:
-            line.close()
+            self._hang_up(line)
             raise
         self._idle.append(line)
         return reply
@@ -153,7 +157,7 @@ class Link:
             self._idle.append(line)
             raise
         except BaseException as error:
-            self._hang_up(line, error)
+            self._hang_up(line)
             if reused and isinstance(error, redis.ConnectionError):
                 return self._send(command, later)  # The server may just have closed an idle line.
             raise
@@ -166,8 +170,8 @@ class Link:
         except IndexError:
             return None
 
-    def _hang_up(self, line: Line, error: BaseException) -> None:
-        self.reconnections += isinstance(error, redis.ConnectionError)
+    def _hang_up(self, line: Line) -> None:
+        self.reconnections += 1
         line.close()
         while idle := self._take_line():
             idle.close()

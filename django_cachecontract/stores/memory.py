@@ -58,6 +58,10 @@ class Shelf:
         #: Entries that were dropped since the map was made. A map never gives their room back.
         self.dropped = 0
 
+    def items(self) -> list[tuple[Hashable, Entry]]:
+        # A hit takes no lock and reorders the map, which would break an iterator over it.
+        return list(self.entries.copy().items())
+
 
 #: No tenant is trimmed below this share of memory. Past that, the idlest lose everything.
 _SMALLEST_SHARE = 1 / 256
@@ -111,7 +115,7 @@ class Memory:
                 del self.shelves[tenant]
                 self.size -= _SHELF_OVERHEAD
             elif shelf.dropped > len(shelf.entries):
-                shelf.entries, shelf.dropped = LRUCache(0, list(shelf.entries.items())), 0
+                shelf.entries, shelf.dropped = LRUCache(0, shelf.items()), 0
 
     def _drop_oldest(self, shelf: Shelf) -> Hashable:
         slot, entry = shelf.entries.popitem()
@@ -123,9 +127,7 @@ class Memory:
     def entries(self) -> Iterator[tuple[Hashable, Entry]]:
         """Each entry with its tenant, as they are now."""
         for tenant, shelf in list(self.shelves.items()):
-            with self._lock:
-                held = list(shelf.entries.values())
-            yield from ((tenant, entry) for entry in held)
+            yield from ((tenant, entry) for _, entry in shelf.items())
 
     def clear(self) -> None:
         with self._lock:

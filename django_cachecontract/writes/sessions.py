@@ -24,7 +24,7 @@ def follow_schema(transaction: Transaction, statement: Opaque, sql: str, params:
         return
     configured = f"{sql} {params}".lower() if "set_config" in sql.lower() else ""
     if statement.switches_schema or "search_path" in configured:
-        _switch(transaction, sql, "path", ascii((sql, params)))
+        _switch(transaction, sql, "path", _path(transaction, sql, params))
     may_set_role = "'role'" in configured or _SETS_ROLE.search(sql)
     if may_set_role and transaction.connection.vendor == "postgresql":
         role = "".join(name for (name,) in transaction.query(_ROLE_IF_IT_MATTERS)[:1])
@@ -32,9 +32,16 @@ def follow_schema(transaction: Transaction, statement: Opaque, sql: str, params:
             _switch(transaction, sql, "role", role)
 
 
+def _path(transaction: Transaction, sql: str, params: Any) -> str:
+    if transaction.connection.vendor == "postgresql" and not transaction.is_open:
+        # The same statement may compute another path each time, or have no effect.
+        return ascii(transaction.query("SELECT current_setting('search_path')")[0][0])
+    return ascii((sql, params))
+
+
 def _switch(transaction: Transaction, sql: str, part: str, value: str) -> None:
     schema_switching.add(transaction.connection.vendor)
-    if sql.upper().split()[:2] == ["SET", "LOCAL"]:
+    if sql.upper().split()[:2] == ["SET", "LOCAL"] and ";" not in sql.rstrip("; \n"):
         transaction.local_namespace = transaction.is_open
     else:
         # Inside a transaction, a rollback would undo it.

@@ -117,7 +117,8 @@ def write_through_a_view_and_behind_it():
 
     terms = {"key": "text", "tenant": SHARED, "owner": "tests", "max_stale": 30}
     wrong = CachedList(name="misled", depends="app.Queue", **terms)
-    register(MemoView, wrong, CachedList(name="told", depends=Memo, **terms))
+    bare = CachedList(name="bare", **terms)
+    register(MemoView, bare, wrong, CachedList(name="told", depends=Memo, **terms))
 
     def counts(contract):
         return [len(contract.get(text)) for text in "abc"]
@@ -131,7 +132,9 @@ def write_through_a_view_and_behind_it():
     MemoView.objects.filter(pk=1).update(text="c")
     through = counts(MemoView.cached.misled)
     wait_until(is_warm, "a hit")
+    assert counts(MemoView.cached.bare) == through
     Memo.objects.update(text="a")
+    assert counts(MemoView.cached.bare) == [2, 0, 0]  # It names no table, so it isn't cached.
     return through, counts(MemoView.cached.misled), counts(MemoView.cached.told)
 
 

@@ -1,6 +1,5 @@
 """Warm-up and refresh-ahead."""
 
-import signal
 from unittest import mock
 
 import pytest
@@ -104,7 +103,7 @@ def test_a_limit_keeps_the_newest_and_a_switch_is_obeyed(stack):
 @on_postgres
 def test_an_interrupted_warm_up_resumes_without_loading_again(stack):
     keys = sorted(essays(4))
-    with mock.patch.object(clock, "sleep", lambda seconds: signal.raise_signal(signal.SIGINT)):
+    with mock.patch.object(clock, "sleep", side_effect=KeyboardInterrupt):
         with pytest.raises(CommandError, match="Interrupted") as raised:
             command("warm", ROW, "--rate", 2)
     assert raised.value.returncode == 130

@@ -72,7 +72,8 @@ def test_a_hung_redis_doesnt_stop_the_event_loop(stack, product):
     assert link().breaker.is_open
 
 
-def test_a_cancelled_check_leaves_its_answer_to_nobody(stack, product):
+@pytest.mark.parametrize("then_restored", [False, True])
+def test_a_cancelled_check_leaves_its_answer_to_nobody(stack, product, then_restored):
     async def cancel():
         reading = asyncio.ensure_future(aread(product))
         await asyncio.sleep(0)
@@ -83,7 +84,10 @@ def test_a_cancelled_check_leaves_its_answer_to_nobody(stack, product):
     stack.redis.pause()
     async_to_sync(cancel)()
     stack.redis.resume()
+    stack.redis.save()
     writer.call(rename, product.pk, "new")
+    if then_restored:
+        stack.redis.restart("snapshot")
     assert async_to_sync(aread)(product) == "new"
 
 

@@ -279,6 +279,14 @@ def test_a_connection_that_switches_schema_gets_that_schemas_rows(stack):
         cursor.execute("SELECT SET_CONFIG('SEARCH_PATH', 'other, public', false)")
         assert Product.cached.by_id.get(product.pk).name == "other"
 
+        computed = "SELECT set_config('search_path', current_setting('app.schema'), false)"
+        for schema in ("public", "other"):
+            cursor.execute("SELECT set_config('app.schema', %s, false)", [f"{schema}, public"])
+            cursor.execute(computed)
+            assert Product.cached.by_id.get(product.pk).name == schema
+        cursor.execute("SET LOCAL statement_timeout = 0; SET search_path = public")
+        assert Product.cached.by_id.get(product.pk).name == "public"
+
         raw.execute("CREATE ROLE other SUPERUSER")
         stack.callback(raw.execute, "DROP ROLE other")
         cursor.execute("RESET search_path")

@@ -1,8 +1,11 @@
 """Backpressure, and the bounds on what a reader can make us hold."""
 
 import gc
+import sys
+import threading
 import tracemalloc
 import weakref
+from itertools import cycle, takewhile
 from math import inf
 from types import SimpleNamespace
 
@@ -165,6 +168,26 @@ def test_among_many_small_tenants_the_idlest_lose_their_entries():
     assert held.size <= 2**20
     assert {"busy", 1999} <= held.shelves.keys() and 0 not in held.shelves
     assert len(held.shelves) < 300
+
+
+def test_memory_can_be_surveyed_while_another_thread_hits_it():
+    held, done = Memory(2**30), threading.Event()
+    for slot in range(3):
+        shelf = held.put("tenant", slot, SimpleNamespace(size=1000))
+
+    def hit():
+        for slot in takewhile(lambda _: not done.is_set(), cycle(range(3))):
+            shelf.entries.get(slot)
+
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    hitting = in_thread(hit)
+    try:
+        assert {len(list(held.entries())) for _ in range(100_000)} == {3}
+    finally:
+        done.set()
+        sys.setswitchinterval(usual)
+        results([hitting])
 
 
 def test_an_ended_scope_keeps_no_entry_alive(stack, spare):

@@ -1,9 +1,11 @@
-"""Tables and views that hide what a write changed."""
+"""Columns that hide what a write changed, or what a key matches."""
 
-from django.db import connection
+import pytest
 
-from tests.app.models.oddities import Weight, WeightView
-from tests.harness import loads
+from django_cachecontract import CachedRow, register
+from django_cachecontract.exceptions import InvalidContract
+from tests.app.models.oddities import TERMS, Member, Weight
+from tests.faults.tools import unlist_afterwards
 
 
 def test_a_table_whose_first_column_is_a_float(stack):
@@ -14,17 +16,18 @@ def test_a_table_whose_first_column_is_a_float(stack):
     assert Weight.cached.by_id.get(1).grams == 2.5
 
 
-def test_a_view_is_cached_only_when_its_tables_are_named(stack, caplog):
-    cursor = connection.cursor()
-    cursor.execute("CREATE VIEW app_weightview AS SELECT * FROM app_weight")
+def find_members():
+    register(Member, CachedRow(name="by_handle", **TERMS | {"key": ["handle"]}))
     try:
-        for grams in (1.5, 2.5):
-            Weight(number=1, grams=grams).save()
-            assert WeightView.cached.blind.get(1).grams == grams
-            assert WeightView.cached.informed.get(1).grams == grams
-        with loads() as queries:
-            WeightView.cached.informed.get(1)
-        assert queries == []
-        assert "app.WeightView.blind isn't cached. It reads a database view." in caplog.text
-    finally:
-        cursor.execute("DROP VIEW app_weightview")
+        found = Member.cached.by_handle.get_many(["alice", "BOB", "eve"])
+    except InvalidContract as error:
+        return error.check_id
+    return {key: member.handle for key, member in found.items()}
+
+
+@pytest.mark.stacks("sqlite-embedded", "postgres-redis")
+def test_a_key_with_a_lookup_of_its_own_is_matched_or_refused(stack):
+    unlist_afterwards(stack)
+    Member.objects.bulk_create([Member(handle="Alice"), Member(handle="Bob")])
+    expected = {"sqlite": "cachecontract.E001", "postgres": {"alice": "Alice", "BOB": "Bob"}}
+    assert stack.process().call(find_members) == expected[stack.vendor]

@@ -30,13 +30,12 @@ class Delivery(models.Model):
         ]
 
 
-class WeightView(models.Model):
-    number = models.IntegerField(primary_key=True)
-    grams = models.FloatField()
+class AnyCaseField(models.CharField):
+    def get_lookup(self, lookup_name):
+        return super().get_lookup("iexact" if lookup_name == "exact" else lookup_name)
 
-    class Meta:
-        managed = False
-        cache_contracts = [
-            CachedRow(name="blind", **TERMS),
-            CachedRow(name="informed", depends=[Weight], **TERMS),
-        ]
+
+class Member(models.Model):
+    """Gets its contract in a process of its own, since SQLite refuses it."""
+
+    handle = AnyCaseField(max_length=20, unique=True)
