@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -23,15 +22,6 @@ _call: ContextVar[tuple[Digest, Callable[[], object]] | None] = ContextVar(
 )
 
 
-@contextmanager
-def calling(key: Digest, run: Callable[[], object]) -> Iterator[None]:
-    token = _call.set((key, run))
-    try:
-        yield
-    finally:
-        _call.reset(token)
-
-
 class CallSource(ComputedSource):
     def compute(self, request: Request, key: Key) -> object:
         call = _call.get()
@@ -47,15 +37,21 @@ class CallReader(Reader[Any]):
     def call(self, setting: object, arguments: Mapping[str, Any], run: Run) -> Any:
         """``setting`` is what decides the result besides the arguments, such as the code."""
         for key, compute in self._attempts(setting, arguments, run):
-            with calling(key, compute):
+            token = _call.set((key, compute))
+            try:
                 if (result := self.get(key)) is not NeedsSiblings:
                     return result
+            finally:
+                _call.reset(token)
 
     async def acall(self, setting: object, arguments: Mapping[str, Any], run: Run) -> Any:
         for key, compute in self._attempts(setting, arguments, run):
-            with calling(key, compute):
+            token = _call.set((key, compute))
+            try:
                 if (result := await self.aget(key)) is not NeedsSiblings:
                     return result
+            finally:
+                _call.reset(token)
 
     def _attempts(
         self, setting: object, arguments: Mapping[str, Any], run: Run

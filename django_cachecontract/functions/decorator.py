@@ -35,7 +35,8 @@ def _decorate(name: str | None, terms: Terms, function: Callable[..., Any]) -> C
     make = partial(CallContract, CachedFunction(name=function.__name__, **terms), label)
     resolve = registry.add_standalone(label, make)
     signature, code = inspect.signature(function), fingerprint(inspect.unwrap(function))
-    is_async = iscoroutinefunction(function)
+    is_async, names = iscoroutinefunction(function), list(signature.parameters)
+    is_positional = all(p.kind <= p.POSITIONAL_OR_KEYWORD for p in signature.parameters.values())
 
     @cache
     def reader() -> CallReader:
@@ -45,18 +46,22 @@ def _decorate(name: str | None, terms: Terms, function: Callable[..., Any]) -> C
         return CallReader(resolve)
 
     def bind(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Mapping[str, Any], Run]:
-        given = signature.bind(*args, **kwargs)
-        given.apply_defaults()
+        if is_positional and not kwargs and len(args) == len(names):
+            given = dict(zip(names, args, strict=True))  # Binding would take a fifth of a hit.
+        else:
+            bound = signature.bind(*args, **kwargs)
+            bound.apply_defaults()
+            given = bound.arguments
 
         def run(arguments: Mapping[str, Any]) -> object:
             # A miss is handled on the thread that holds the connections, where queries are watched.
             target = async_to_sync(function) if is_async else function
-            if arguments is given.arguments:
+            if arguments is given:
                 return target(*args, **kwargs)
             copies = inspect.BoundArguments(signature, OrderedDict(arguments))
             return target(*copies.args, **copies.kwargs)
 
-        return given.arguments, run
+        return given, run
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return reader().call(code, *bind(args, kwargs))
