@@ -28,7 +28,7 @@ def needs_early_check() -> bool:
 
 def _needs_early_check(database: Database) -> bool:
     follower = database.follower
-    return follower.was_blocked and not (
+    return follower.has_been_blocked and not (
         follower.stamp.position and follower.is_within(_tightest_bound() / 2)
     )
 

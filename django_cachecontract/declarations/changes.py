@@ -15,6 +15,7 @@ import msgspec
 
 NAME_BYTES = 8
 Value = str | None
+_PURGE = b"\0\0"
 
 
 def name_of(*parts: Value) -> bytes:
@@ -40,7 +41,12 @@ def purge_name(contract: str | None = None, tenant: object = None, key: object =
     """The name of a contract, a tenant, a contract within a tenant, or one normalised key."""
     parts = map(str, key) if isinstance(key, tuple) else ()
     name = name_of("purge", contract, canonical(tenant), "key" if key is not None else "", *parts)
-    return b"\0\0" + name[2:]  # Recognisable, since no stale value may be served after a purge.
+    return _PURGE + name[len(_PURGE) :]
+
+
+def is_purge(name: bytes) -> bool:
+    """After a change to such a name, no stale value may be served."""
+    return name.startswith(_PURGE) or name == EVERYTHING
 
 
 class Watch(msgspec.Struct, frozen=True, dict=True, cache_hash=True):

@@ -84,10 +84,6 @@ class Compiled:
             self._selected += expression.get_cols() if pairs else [expression]
         self._queryset = queryset
 
-    @property
-    def width(self) -> int:
-        return len(self._selected)
-
     def place_of(self, column: Column) -> int | None:
         for place, selected in enumerate(self._selected):
             if isinstance(selected, Col) and Column(selected.alias, selected.target) == column:

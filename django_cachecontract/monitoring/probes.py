@@ -13,8 +13,9 @@ from redis.exceptions import ResponseError
 
 from ..models import Outbox
 from ..models.bookkeeping import UNNUMBERED
+from ..stores.breaker import RedisUnavailable
 from ..stores.database import databases, open_database
-from ..stores.link import Link, RedisUnavailable, link
+from ..stores.link import Link, link
 
 #: A longer backlog is reported as this long.
 MAX_BACKLOG = 100_000

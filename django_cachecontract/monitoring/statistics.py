@@ -18,8 +18,8 @@ from ..declarations import registry
 from ..declarations.changes import canonical
 from ..models.statistics import Bucket, Monitor, Sample
 from ..stores import counters
+from ..stores.breaker import RedisUnavailable
 from ..stores.database import databases, open_database
-from ..stores.link import RedisUnavailable
 from . import figures, history, periods, storage
 from .figures import PROJECT, Figures, add_counts
 from .survey import Survey

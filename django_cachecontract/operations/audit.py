@@ -31,9 +31,9 @@ from ..monitoring import storage
 from ..reads.access import Access
 from ..reads.sources import Request
 from ..stores import counters
+from ..stores.breaker import RedisUnavailable
 from ..stores.catalog import MAX_AGE
 from ..stores.database import Database, databases
-from ..stores.link import RedisUnavailable
 from ..stores.transactions import Transaction
 from ..writes.delivery import publish
 from . import sampling

@@ -18,8 +18,9 @@ from django.utils.module_loading import import_string
 from ..conf import config
 from ..declarations import registry
 from ..exceptions import InvalidContract
+from ..stores.breaker import RedisUnavailable
 from ..stores.database import aliases, open_database
-from ..stores.link import Link, RedisUnavailable, link
+from ..stores.link import Link, link
 from . import refreshing, sampling, triggers
 from .triggers.targets import declared
 

@@ -15,8 +15,9 @@ from ..declarations.tables import table_name
 from ..models import Outbox
 from ..monitoring import statistics
 from ..reads import codec
+from ..stores.breaker import RedisUnavailable
 from ..stores.database import Database
-from ..stores.link import Link, RedisUnavailable, link
+from ..stores.link import Link, link
 from ..stores.transactions import Transaction
 from ..writes.delivery import publish
 from . import keyspace

@@ -20,10 +20,11 @@ from ..declarations import registry
 from ..declarations.terms import Contract
 from ..reads.access import Access
 from ..reads.binding import ON, SHADOW
+from ..stores.breaker import RedisUnavailable
 from ..stores.catalog import MAX_AGE
 from ..stores.database import Database
 from ..stores.ledger import Ledger
-from ..stores.link import RedisUnavailable, link
+from ..stores.link import link
 from ..stores.memory import Entry
 from ..stores.transactions import Transaction
 from . import keyspace, sampling

@@ -58,8 +58,8 @@ class Access:
         self.shelf = memory().shelves.get(self.shelf_name, NO_SHELF)
         self.shelf.used = self.ticket
 
-    def is_ready(self, first: Hashable, may_block: bool) -> bool:
-        """Whether memory can be trusted just now, without a look at the connection."""
+    def get_ready(self, first: Hashable, may_block: bool) -> bool:
+        """Do the freshness check if Redis can. Returns whether memory can be trusted just now."""
         follower, binding = self.follower, self.binding
         if follower.synced < self.ticket:
             if may_block and self.lacks_only_a_check(first):
@@ -92,7 +92,7 @@ class Access:
         missing: list[tuple[Key, Key]] = []
         hit = self.hit
         for start in range(0, len(wanted), CHUNK):
-            if not self.is_ready(wanted[start][1], may_block):
+            if not self.get_ready(wanted[start][1], may_block):
                 return found, missing + wanted[start:]
             for key, key_id in wanted[start : start + CHUNK]:
                 entry = hit(key_id)
@@ -103,7 +103,7 @@ class Access:
         return found, missing
 
     def hit(self, key_id: Hashable) -> Entry | None:
-        """The entry, if it can be served as it is. For use straight after ``is_ready()``."""
+        """The entry, if it can be served as it is. For use straight after ``get_ready()``."""
         proof, remembered = self.proof, self.memo.get(key_id)
         entry = remembered or self.shelf.entries.get((self.prefix, key_id))
         if entry is None or self.now >= entry.refresh_at:

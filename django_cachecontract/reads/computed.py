@@ -115,9 +115,9 @@ class ComputedSource(Source):
             raise TypeError(f"{label} computed a value that can't be pickled: {error}") from error
         return buffer.getvalue()
 
-    def prepare(self, raw: Any) -> tuple[Callable[[], Any], int]:
+    def prepare(self, raw: Any) -> Callable[[], Any]:
         value = pickle.loads(raw)
-        return (lambda: value) if type(value) in IMMUTABLE else partial(pickle.loads, raw), 0
+        return (lambda: value) if type(value) in IMMUTABLE else partial(pickle.loads, raw)
 
     def same(self, one: Any, other: Any) -> bool:
         return bool(one == other or pickle.loads(one) == pickle.loads(other))

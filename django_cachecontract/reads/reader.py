@@ -67,7 +67,7 @@ class Reader(Generic[Value]):
         contract = self._contract or self.contract
         both = contract.identify(key)
         access = self._known_access(contract, True)
-        entry = access.hit(both[1]) if access and access.is_ready(both[1], True) else None
+        entry = access.hit(both[1]) if access and access.get_ready(both[1], True) else None
         if entry and not entry.absent:
             return entry.copy()  # type: ignore[no-any-return]
         return self._only({} if entry else self._read([both]))

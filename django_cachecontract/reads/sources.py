@@ -48,8 +48,8 @@ class Source:
     def load(self, request: Request, keys: Sequence[Key]) -> list[Loaded]:
         raise NotImplementedError
 
-    def prepare(self, raw: Any) -> tuple[Callable[[], Any] | None, int]:
-        """What copies the value (None if there is no value), and how many cells it keeps."""
+    def prepare(self, raw: Any) -> Callable[[], Any] | None:
+        """What copies the value, or None if there is no value."""
         raise NotImplementedError
 
     def same(self, one: Any, other: Any) -> bool:
@@ -162,15 +162,14 @@ class RowSource(Source):
             return [tuple([bytes(v) if type(v) is memoryview else v for v in row]) for row in rows]
         return rows
 
-    def prepare(self, raw: Any) -> tuple[Callable[[], Any] | None, int]:
-        cells = len(raw) * (self.plan.query.width + 4)
+    def prepare(self, raw: Any) -> Callable[[], Any] | None:
         if self.contract.is_list:
-            return list_copier([Template(self.layout, row) for row in raw]), cells
-        return (Template(self.layout, raw[0]).copy if raw else None), cells
+            return list_copier([Template(self.layout, row) for row in raw])
+        return Template(self.layout, raw[0]).copy if raw else None
 
     def read_plainly(self, request: Request, keys: Sequence[Key]) -> dict[Key, Any]:
         loaded = zip(keys, self.load(request, keys), strict=True)
-        copiers = {key: self.prepare(result.raw)[0] for key, result in loaded}
+        copiers = {key: self.prepare(result.raw) for key, result in loaded}
         found = {key: copy() for key, copy in copiers.items() if copy}
         for value in found.values():
             for instance in value if self.contract.is_list else [value]:

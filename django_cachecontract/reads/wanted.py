@@ -9,8 +9,9 @@ from typing import Any
 
 from .. import clock
 from ..context import current_scope
+from ..declarations.changes import is_purge
 from ..declarations.plans import Key
-from ..stores.memory import PURGE_NAMES, Entry
+from ..stores.memory import Entry
 from ..stores.transactions import Transaction
 from .access import Access
 from .flights import Flight
@@ -100,7 +101,7 @@ class Reading:
             may_be_stale
             and age < access.max_stale
             and now < entry.expires + access.max_stale * (not self.contract.changes_with_time)
-            and access.invalidations.spared(_purge_names(entry), entry.tick)
+            and access.invalidations.spared(filter(is_purge, entry.names), entry.tick)
             and not (scope and scope.wrote_any(entry.names))
             and self.transaction.names.isdisjoint(entry.names)
         ):
@@ -116,7 +117,7 @@ class Reading:
     ) -> Entry:
         """An entry that lacks only its lifetime."""
         entry = Entry()
-        copy = self.binding.source.prepare(raw)[0]
+        copy = self.binding.source.prepare(raw)
         entry.label, entry.key, entry.raw, entry.hits = self.contract.label, wanted.key, raw, 0
         entry.copy, entry.absent = copy or _nothing, copy is None
         entry.names, entry.tick, entry.proof = tuple(names), tick, proof
@@ -135,12 +136,6 @@ class Reading:
         left = expires - clock.now()
         lead = (load_seconds + 0.01 * left) * (1 + _random.expovariate(1))
         entry.expires, entry.refresh_at = expires, expires - min(lead, left / 2)
-
-
-def _purge_names(entry: Entry) -> list[bytes]:
-    """Its own, and those of the contracts that its loader read."""
-    inherited = [name for name in entry.names[PURGE_NAMES:] if name.startswith(b"\0\0")]
-    return [*entry.names[:PURGE_NAMES], *inherited]
 
 
 def _nothing() -> None:

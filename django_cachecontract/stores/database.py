@@ -19,11 +19,12 @@ from ..declarations.terms import Contract
 from ..internals.connections import in_own_atomic, test_case_block
 from ..models import Outbox
 from . import drain, outbox, upkeep
+from .breaker import RedisUnavailable
 from .catalog import MAX_AGE, Catalog
 from .follower import Follower
 from .ledger import Ledger
 from .ledger_follower import LedgerFollower
-from .link import RedisUnavailable, link
+from .link import link
 from .transactions import Stamp, Transaction
 
 logger = logging.getLogger("django_cachecontract")
@@ -167,7 +168,7 @@ class Database:
                 self._listed = clock.now()
                 self.catalog.list_own(transaction)
                 self.refresh(transaction, 0.2)
-            if self._tidying_is_due and self.tidy(transaction).numbered == outbox.BATCH_ROWS:
+            if self._tidying_is_due and self.tidy(transaction).has_more:
                 self.follower.unnumbered = outbox.BATCH_ROWS
         except db.Error:
             logger.debug("Tidying the outbox failed.", exc_info=True)
@@ -187,7 +188,7 @@ class Database:
             return 0
         deadline, delivered, ledger = clock.now() + time_limit, 0, self.follower.ledger
         while True:
-            more = max(self.tidy(transaction)) >= outbox.BATCH_ROWS
+            more = self.tidy(transaction).has_more
             if ledger:
                 try:
                     step = drain.step(transaction, self.catalog, ledger, exclusive=False)

@@ -37,8 +37,8 @@ class Follower:
         self.synced = 0
         #: Rows that were met in the outbox, or written to it, and may need numbering.
         self.unnumbered = 0
-        #: Set when a transaction kept a reader from catching up.
-        self.was_blocked = False
+        #: Set for good once a transaction has kept a reader from catching up: others will too.
+        self.has_been_blocked = False
         self._cursor: int | None = None
         #: Marks after the cursor that were heard of. If one vanishes, the database was restored.
         self._seen: set[int] = set()
@@ -99,7 +99,7 @@ class Follower:
     def _follow_outbox(self, transaction: Transaction, ticket: int, max_stale: float) -> bool:
         prefix = self.catalog.prefix
         if prefix is None or not self._may_read(transaction):
-            self.was_blocked = True
+            self.has_been_blocked = True
             return False
         if not self._following.acquire(timeout=TURN_PATIENCE):
             return False
@@ -122,7 +122,7 @@ class Follower:
             # Starting afresh is quicker than reading a long backlog.
             cursor, page = None, outbox.read(transaction, prefix, None, ())
         if page.has_gap and old_snapshot:
-            self.was_blocked = True
+            self.has_been_blocked = True
             return False  # The log may only look rewound because this snapshot is behind us.
         everything = cursor is None or page.has_gap
         names = {EVERYTHING} if everything else outbox.names_of(page.changes, self.catalog.watches)

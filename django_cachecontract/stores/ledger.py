@@ -13,7 +13,8 @@ from redis.exceptions import ResponseError
 from .. import clock
 from ..conf import config
 from ..declarations.changes import NAME_BYTES
-from .link import Link, RedisUnavailable, Script
+from .breaker import RedisUnavailable
+from .link import Link, Script
 from .outbox import Page
 
 _SCRIPT = Script((files(__package__) / "ledger.lua").read_bytes())
@@ -29,7 +30,7 @@ class Report(NamedTuple):
 
     position: bytes
     score: int
-    #: The names since the caller's position, or GAP or TOO_MANY.
+    #: The names since the caller's position, or GAP, or 1 if there are too many to send.
     names: bytes | int
     #: Both in microseconds, on Redis's clock.
     now: int
@@ -48,7 +49,7 @@ class Report(NamedTuple):
         return (self.now - self.watermark) / 1e6 if 0 < self.watermark <= self.now else float("inf")
 
 
-GAP, TOO_MANY = 0, 1
+GAP = 0
 
 
 class DrainStart(NamedTuple):
@@ -84,16 +85,16 @@ class Ledger:
         self._reconnections = link.reconnections
 
     def _run(self, keys: list[bytes], *args: Any) -> Any:
-        try:
-            return self.link.run(_SCRIPT, keys, args)
-        except RedisUnavailable as error:
-            self._clear_garbage(error)
-            raise
+        return self._call(self.link.run, _SCRIPT, keys, args)
 
-    def _clear_garbage(self, error: RedisUnavailable) -> None:
-        if isinstance(error.__cause__, ResponseError) and "WRONGTYPE" in str(error.__cause__):
-            self.link.breaker.is_open = False  # Redis is well: something else used our keys.
-            self.link.breaker.call(self.link.client.delete, *self._keys)
+    def _call(self, send: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return send(*args)
+        except RedisUnavailable as error:
+            if isinstance(error.__cause__, ResponseError) and "WRONGTYPE" in str(error.__cause__):
+                self.link.breaker.close()  # Something else used our keys.
+                self.link.breaker.call(self.link.client.delete, *self._keys)
+            raise
 
     def _report(self, position: bytes, reply: Sequence[Any]) -> Report:
         report = Report(*reply)
@@ -112,11 +113,7 @@ class Ledger:
 
     def ends_at(self, position: bytes) -> bool:
         """Whether there is nothing to catch up on. Quicker than asking the script."""
-        try:
-            newest = self.link.ask(b"ZRANGE", self._keys[0], b"-1", b"-1")
-        except RedisUnavailable as error:
-            self._clear_garbage(error)
-            raise
+        newest = self._call(self.link.ask, b"ZRANGE", self._keys[0], b"-1", b"-1")
         return bool(newest == [position] and self._reconnections == self.link.reconnections)
 
     def deliver(self, position: bytes, names: Collection[bytes], marks: Iterable[int]) -> Report:

@@ -15,10 +15,10 @@ from .. import clock
 from ..context import next_ticket
 from ..declarations.changes import EVERYTHING
 from . import drain, outbox
+from .breaker import RedisUnavailable
 from .catalog import Catalog
 from .follower import Follower
 from .ledger import GAP, Ledger, Report, split_names
-from .link import RedisUnavailable
 from .transactions import Sight, Stamp, Transaction
 
 #: How long a reader waits for somebody else's drain.
@@ -231,5 +231,5 @@ class LedgerFollower(Follower):
     def _may_drain(self, transaction: Transaction) -> bool:
         if self._may_read(transaction) and transaction.sight() is not Sight.OLD:
             return True
-        self.was_blocked = True
+        self.has_been_blocked = True
         return False

@@ -30,7 +30,7 @@ class Entry:
     #: Makes the caller's own copy of the value.
     copy: Callable[[], Any]
     absent: bool
-    #: What it depends on. The first ``PURGE_NAMES`` are those that only a purge invalidates.
+    #: What it depends on.
     names: tuple[bytes, ...]
     #: It reflects every invalidation up to this one.
     tick: int
@@ -40,9 +40,6 @@ class Entry:
     expires: float
     size: int
     hits: int
-
-
-PURGE_NAMES = 5
 
 
 class Shelf:

@@ -21,6 +21,10 @@ class Tidied(NamedTuple):
     numbered: int = 0
     pruned: int = 0
 
+    @property
+    def has_more(self) -> bool:
+        return max(self.numbered, self.pruned) >= outbox.BATCH_ROWS
+
 
 def tidy(transaction: Transaction, prefix: str) -> Tidied:
     """Number one batch of rows, and delete some of the batches that are past retention."""

@@ -10,8 +10,9 @@ from django.db import OperationalError
 
 from ..reads.computed import ComputedSource
 from ..reads.sources import RowSource, Source
+from ..stores.breaker import Breaker
 from ..stores.database import Database, Sandbox
-from ..stores.link import Breaker, link
+from ..stores.link import link
 from .assertions import capture_reads
 from .targets import contract_of
 
@@ -40,7 +41,7 @@ def failing_cache(*, redis_only: bool = False) -> Iterator[None]:
 def _close_breaker() -> None:
     """So that what follows needn't wait for its pause."""
     if current := link():
-        current.breaker.is_open = False
+        current.breaker.close()
 
 
 @contextmanager

@@ -6,7 +6,8 @@ import pytest
 import redis
 
 from django_cachecontract.stores import counters
-from django_cachecontract.stores.link import Breaker, RedisUnavailable, link
+from django_cachecontract.stores.breaker import Breaker, RedisUnavailable
+from django_cachecontract.stores.link import link
 from tests.app.models.resilience import Spare
 from tests.harness import wait_until
 from tests.resilience.tools import (
