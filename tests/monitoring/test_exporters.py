@@ -1,4 +1,5 @@
 import re
+import subprocess
 
 import pytest
 from opentelemetry import trace
@@ -10,6 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from django_cachecontract.monitoring import health, statistics
 from django_cachecontract.reads import events
 from django_cachecontract.signals import alert_raised
+from tests.harness import find_program
 from tests.monitoring.helpers import LABEL, OWNER, add_sample, failing, make_gauge, read
 from tests.monitoring.urls import MANUAL, example
 
@@ -61,6 +63,15 @@ def test_the_manual_names_every_metric_and_no_other(stack, client):
     read(make_gauge())
     add_sample({"stale": 1, "stale:error": 1, "throttled": 1})
     assert set(re.findall(r"\bcachecontract_[a-z_]+", MANUAL)) == {s.name for s in scrape(client)}
+
+
+def test_prometheus_takes_the_metrics_and_the_manuals_rules(stack, client, tmp_path):
+    promtool, rules = find_program("promtool"), tmp_path / "rules.yml"
+    rules.write_text(re.search(r"```yaml\n(.*?)```", MANUAL, re.DOTALL)[1])
+    checked = subprocess.run([promtool, "check", "rules", rules], capture_output=True, text=True)
+    assert "SUCCESS: 3 rules found" in checked.stdout
+    read(make_gauge())
+    subprocess.run([promtool, "check", "metrics"], input=client.get("/metrics").content, check=True)
 
 
 @pytest.mark.filterwarnings("ignore:.*default mailer")
