@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from weakref import WeakKeyDictionary
 
 from django.db.models import Model
 from django.db.models.signals import class_prepared
@@ -63,12 +65,26 @@ class _PerModel:
             return self._by_model.setdefault(owner, Contracts(owner))
 
 
+#: The call of ``register()`` that each declaration came from.
+_calls: WeakKeyDictionary[ModelDeclaration, object] = WeakKeyDictionary()
+
+
+def _outline(declaration: object) -> tuple[object, ...]:
+    return type(declaration), getattr(declaration, "name", None), getattr(declaration, "key", None)
+
+
 def register(model: type[Model], *contracts: ModelDeclaration | Sequence[ModelDeclaration]) -> None:
     """Declare contracts for a model whose ``Meta`` isn't yours. Call it in ``ready()``."""
     if not (isinstance(model, type) and issubclass(model, Model)) or model._meta.abstract:
         raise TypeError(f"register() takes a concrete model class, not {model!r}.")
     taken = getattr(model, "cached", None)
     listed = [each for given in contracts for each in as_tuple(given)]
+    # Tests that change or isolate apps run ready() again. That declares nothing new.
+    caller = sys._getframe(1)
+    call = (caller.f_code, caller.f_lineno, [_outline(each) for each in listed])
+    if any(_calls.get(old) == call for old in registry.declared_for(model).values()):
+        return
+    _calls.update({each: call for each in listed if isinstance(each, ModelDeclaration)})
     registry.add(model, listed, name_is_free=taken is None or isinstance(taken, Contracts))
     if taken is None:
         model.cached = _PerModel()  # type: ignore[attr-defined]

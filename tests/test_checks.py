@@ -12,6 +12,7 @@ from django.core.management import call_command
 from django.db.migrations.state import ModelState
 from django.db.models import Q
 from django.db.models.functions import Now
+from django.test.utils import isolate_apps
 
 from django_cachecontract import SHARED, CachedList, CachedRow, CachedValue, conf, register, tenant
 from django_cachecontract.declarations import registry
@@ -161,4 +162,6 @@ def test_every_check_is_documented():
 
 def test_a_test_that_changes_installed_apps_declares_nothing_twice(settings):
     settings.INSTALLED_APPS = [*settings.INSTALLED_APPS, "django.contrib.humanize"]
+    with isolate_apps("tests.app"):
+        pass
     assert problems() == []

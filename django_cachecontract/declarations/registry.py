@@ -11,7 +11,6 @@ from django.db.models import Model
 
 from ..conf import on_reset, suggest
 from ..exceptions import InvalidContract
-from ..internals.models import readying_again
 from .contracts import CachedList, CachedRow, CachedValue, ModelDeclaration
 from .keys import KeyField
 from .model_terms import ModelContract
@@ -29,9 +28,7 @@ revision = 0
 
 def add(model: type[Model], declarations: Iterable[Any], *, name_is_free: bool) -> None:
     own = _declared.setdefault(model, [])
-    known = declared_for(model) if readying_again() else {}
-    fresh = [new for new in declarations if getattr(new, "name", None) not in known]
-    own.extend([new for new in fresh if not any(new is old for old in own)])
+    own.extend([new for new in declarations if not any(new is old for old in own)])
     if not name_is_free:
         _name_taken.add(model)
     _forget()

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 import django.db.migrations.state  # noqa: F401  (see allow_meta_option)
-from django.apps import apps
 from django.db import DatabaseError
 from django.db.models import Field, Model, options
 from django.db.models.base import ModelState
@@ -19,11 +18,6 @@ def allow_meta_option(name: str) -> None:
     # Migrations took their copy of the names on import, above, so the option stays out of them.
     if name not in options.DEFAULT_NAMES:
         options.DEFAULT_NAMES = (*options.DEFAULT_NAMES, name)
-
-
-def readying_again() -> bool:
-    """Whether a test has changed ``INSTALLED_APPS``, which runs each app's ``ready()`` again."""
-    return bool(apps.stored_app_configs) and not apps.ready
 
 
 class Origin(Protocol):

@@ -23,7 +23,7 @@ class Parameter(Expression):
         return f"Parameter({self.index})"
 
     def as_sql(self, compiler: Any, connection: Any) -> tuple[str, Any]:
-        return "%s", (self,)
+        return "%s", [self]
 
 
 @dataclass(frozen=True)
