@@ -81,7 +81,7 @@ def register(model: type[Model], *contracts: ModelDeclaration | Sequence[ModelDe
     listed = [each for given in contracts for each in as_tuple(given)]
     # Tests that change or isolate apps run ready() again. That declares nothing new.
     caller = sys._getframe(1)
-    call = (caller.f_code, caller.f_lineno, [_outline(each) for each in listed])
+    call = (model, caller.f_code, caller.f_lineno, [_outline(each) for each in listed])
     if any(_calls.get(old) == call for old in registry.declared_for(model).values()):
         return
     _calls.update({each: call for each in listed if isinstance(each, ModelDeclaration)})

@@ -2,7 +2,7 @@ from unittest import mock
 
 from django_cachecontract import SHARED, CachedRow, register
 from django_cachecontract.declarations import registry
-from tests.app.models.catalog import Diary
+from tests.app.models.catalog import Diary, Item, ItemProxy
 
 
 def test_register_takes_a_list_as_meta_does(db, monkeypatch):
@@ -11,3 +11,12 @@ def test_register_takes_a_list_as_meta_does(db, monkeypatch):
     with mock.patch.dict(registry._declared):
         register(Diary, [CachedRow(name="one", **terms), CachedRow(name="two", **terms)])
         assert dir(Diary.cached) == ["one", "two"]
+
+
+def test_a_proxy_may_declare_its_parents_contract_afresh():
+    declared = {}
+    with mock.patch.dict(registry._declared, clear=True):
+        for model in (Item, ItemProxy):
+            declared[model] = CachedRow(name="same", key=["pk"])
+            register(model, declared[model])
+        assert {model: registry.declared_for(model)["same"] for model in declared} == declared
