@@ -39,14 +39,14 @@ def valid_entries(
     follower: Follower, keys: Sequence[bytes], lasting: float = 0
 ) -> dict[bytes, bytes] | None:
     """The entries that a reader would accept, and that last so many seconds. None if unknown."""
-    valid = {}
-    for start in range(0, len(keys), BATCH):
-        batch = keys[start : start + BATCH]
-        # Asking takes a lease on whatever is missing, so ask for one that ends at once.
+    valid, start = {}, 0
+    while batch := keys[start : start + BATCH]:
+        # A lease of no length is none: nobody is going to load what is missing.
         tick, found = follower.fetch(batch, new_owner(), 0, lasting) or (0, [])
         if not tick:
             return None
-        for key, (reply, _) in zip(batch, found, strict=True):
+        for key, (reply, _) in zip(batch, found, strict=False):
             if isinstance(reply, bytes):
                 valid[key] = reply
+        start += len(found)  # Large entries fill a reply before the batch ends.
     return valid

@@ -7,6 +7,7 @@ import pytest
 from asgiref.sync import async_to_sync
 
 from django_cachecontract import scope, tenant
+from django_cachecontract.operations import keyspace
 from django_cachecontract.reads import reader
 from django_cachecontract.stores import counters, ledger_follower
 from django_cachecontract.stores.line import Line
@@ -129,3 +130,12 @@ def test_large_values_cross_a_few_megabytes_at_a_time(stack, product):
             assert [each.description for each in found.values()] == [text] * 20
             assert counters.totals()[tier] - before == 20
     assert max(sizes) < 5_000_000
+
+
+def test_large_entries_can_all_be_looked_up_for_upkeep(stack, product):
+    pks = [ProductFactory(shop=product.shop, description="x" * 500_000).pk for _ in range(20)]
+    with tenant(product.shop_id):
+        Product.cached.by_id.get_many(pks)
+        access, _ = Product.cached.by_id.access()
+    keys = [access.redis_key((pk,)) for pk in pks]
+    assert list(keyspace.valid_entries(access.follower, keys)) == keys
