@@ -78,7 +78,8 @@ def register(model: type[Model], *contracts: ModelDeclaration | Sequence[ModelDe
     if not (isinstance(model, type) and issubclass(model, Model)) or model._meta.abstract:
         raise TypeError(f"register() takes a concrete model class, not {model!r}.")
     taken = getattr(model, "cached", None)
-    listed = [each for given in contracts for each in as_tuple(given)]
+    groups = (given if isinstance(given, set) else as_tuple(given) for given in contracts)
+    listed = [each for group in groups for each in group]
     # Tests that change or isolate apps run ready() again. That declares nothing new.
     caller = sys._getframe(1)
     call = (model, caller.f_code, caller.f_lineno, [_outline(each) for each in listed])

@@ -1,15 +1,18 @@
 from unittest import mock
 
+import pytest
+
 from django_cachecontract import SHARED, CachedRow, register
 from django_cachecontract.declarations import registry
 from tests.app.models.catalog import Diary, Item, ItemProxy
 
 
-def test_register_takes_a_list_as_meta_does(db, monkeypatch):
+@pytest.mark.parametrize("kind", [list, set])
+def test_register_takes_a_list_as_meta_does(db, monkeypatch, kind):
     terms = {"key": ["pk"], "tenant": SHARED, "owner": "tests", "max_stale": 5}
     monkeypatch.setattr(Diary, "cached", None, raising=False)
     with mock.patch.dict(registry._declared):
-        register(Diary, [CachedRow(name="one", **terms), CachedRow(name="two", **terms)])
+        register(Diary, kind([CachedRow(name="one", **terms), CachedRow(name="two", **terms)]))
         assert dir(Diary.cached) == ["one", "two"]
 
 
