@@ -8,6 +8,7 @@ from dataclasses import fields
 from typing import Any, TypeAlias
 
 from django.apps import apps
+from django.db import DEFAULT_DB_ALIAS, router
 from django.db.models import ForeignKey, Model
 
 from ..conf import config, positive_number, suggest
@@ -76,6 +77,12 @@ class Contract:
     def routed_by(self) -> type[Model] | None:
         """The model that routers are asked about."""
         return self.model or next(iter(self.depends), None)
+
+    @property
+    def alias(self) -> str:
+        """The database to read. The primary, since a replica may be behind the invalidations."""
+        model = self.routed_by
+        return router.db_for_write(model) if model and router.routers else DEFAULT_DB_ALIAS
 
     def identify(self, key: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """The key in its one spelling, and its id: the same in plain numbers and text."""

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields
 
 from django import db
-from django.db import DEFAULT_DB_ALIAS, connections, router
+from django.db import connections
 from django.db.models import Q, QuerySet
 
 from ..conf import config
@@ -79,10 +79,8 @@ def _as_text(text: str) -> str:
 
 def card(contract: ContractReference) -> Card:
     contract = find_contract(contract)
-    model = contract.routed_by
-    alias = router.db_for_write(model) if model else DEFAULT_DB_ALIAS
     reads: dict[str, set[str] | None] = {}
-    for watch in plan_for(contract, connections[alias]).watches:
+    for watch in plan_for(contract, connections[contract.alias]).watches:
         known = reads.get(watch.table, set())
         reads[watch.table] = None if known is None or not watch.reads else {*known, *watch.reads}
     approval = f"approved by {contract.approved_by}" if contract.approved_by else "none needed"

@@ -61,10 +61,10 @@ class Template:
                 n for n, v in values.items() if n in layout.custom or type(v) not in IMMUTABLE
             ]
             values.update(dict.fromkeys(self.fresh))
-        self.related: Sequence[tuple[Any, Template | None]] = ()
-        for related in layout.related:
-            joined = None if row[related.pk_place] is None else Template(related, row)
-            self.related = (*self.related, (related.attach, joined))
+        self.related: Sequence[tuple[Any, Template | None]] = tuple(
+            (related.attach, None if row[related.pk_place] is None else Template(related, row))
+            for related in layout.related
+        )
 
     def as_loaded(self) -> dict[str, Any]:
         values, layout = self.values.copy(), self.layout

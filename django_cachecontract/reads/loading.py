@@ -163,7 +163,7 @@ def may_hold_unseen_writes(reading: Reading) -> bool:
 
 
 def _has_room(reading: Reading, entry: Entry) -> bool:
-    if entry.raw != () and not entry.absent:  # An empty list is as easily made up as a missing row.
+    if entry.raw != ():  # An empty list is as easily made up as a missing row.
         return True
     workload, now = reading.binding.workload, clock.now()
     since, count = workload.negatives

@@ -145,7 +145,7 @@ class Reader(Generic[Value]):
             if schema_switching and not may_block:
                 return None
             try:
-                alias, varies = _alias(contract), vary.values(contract, scope)
+                alias, varies = contract.alias, vary.values(contract, scope)
             except SynchronousOnlyOperation:
                 return None
             if schema_switching:
@@ -216,7 +216,7 @@ class Reader(Generic[Value]):
             tenant = tenant.resolve() if isinstance(tenant, LazyTenant) else tenant
             if tenant is None:
                 raise _no_tenant(contract)
-        alias, varies = _alias(contract), vary.values(contract, scope)
+        alias, varies = contract.alias, vary.values(contract, scope)
         transaction = Transaction.of(connections[alias])
         binding = self._binding(transaction, recheck=False)
         if outer := computing.get():
@@ -262,12 +262,6 @@ def reader_for(contract: Contract) -> Reader[Any]:
             if reader.contract.label == contract.label:
                 return reader
     raise LookupError(f"{contract.label} has no reader.")
-
-
-def _alias(contract: Contract) -> str:
-    """The primary: a replica may be behind the invalidations."""
-    model = contract.routed_by
-    return router.db_for_write(model) if model and router.routers else DEFAULT_DB_ALIAS
 
 
 def _in_order(wanted: list[tuple[Key, Key]], found: dict[Any, Value]) -> dict[Any, Value]:

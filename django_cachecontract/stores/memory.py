@@ -101,18 +101,21 @@ class Memory:
         shelves.sort(key=attrgetter("size"), reverse=True)
         level = max(_level(shelves, self.size - goal), self.capacity * _SMALLEST_SHARE)
         for shelf in takewhile(lambda shelf: shelf.size > level, shelves):
-            while shelf.size > level and self.size > goal:
-                self.evicted.insert(hash(self._drop_oldest(shelf)), True)
+            self._trim(shelf, level, goal)
         if self.size > goal:
             for shelf in sorted(shelves, key=attrgetter("used")):
-                while shelf.entries and self.size > goal:
-                    self.evicted.insert(hash(self._drop_oldest(shelf)), True)
+                self._trim(shelf, 0, goal)
         for tenant, shelf in list(self.shelves.items()):
             if not shelf.entries:
                 del self.shelves[tenant]
                 self.size -= _SHELF_OVERHEAD
             elif shelf.dropped > len(shelf.entries):
                 shelf.entries, shelf.dropped = LRUCache(0, shelf.items()), 0
+
+    def _trim(self, shelf: Shelf, level: float, goal: float) -> None:
+        """Evict until the shelf is down to ``level``, or all memory to ``goal``."""
+        while shelf.size > level and self.size > goal:
+            self.evicted.insert(hash(self._drop_oldest(shelf)), True)
 
     def _drop_oldest(self, shelf: Shelf) -> Hashable:
         slot, entry = shelf.entries.popitem()

@@ -133,9 +133,10 @@ class Hooks:
         transaction = self.transaction
         if change := transaction.dialect.session_state(sql):
             state, entered = change
-            (transaction.session_states.add if entered else transaction.session_states.discard)(
-                state
-            )
+            if entered:
+                transaction.session_states.add(state)
+            else:
+                transaction.session_states.discard(state)
         if transaction.is_open and transaction.dialect.commits_by_itself(sql):
             transaction.by_hand = False
             transaction.disown()

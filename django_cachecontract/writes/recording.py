@@ -118,7 +118,8 @@ def run_opaque(
 def _prepare(transaction: Transaction, database: Database, table: str) -> bool:
     """Get ready to record a change. Returns whether there is an outbox."""
     catalog = database.catalog
-    for state in transaction.session_states:
+    if transaction.session_states:
+        state = min(transaction.session_states)
         raise db.NotSupportedError(
             f"A table that a cache contract reads can't be written under {state}, because the "
             "write must commit with its outbox row. Use atomic() and select_for_update()."
