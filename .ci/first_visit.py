@@ -21,7 +21,7 @@ with tenant(product.shop_id), assert_hits(1):
     Product.cached.by_id.get(product.pk)
 
 # What isn't Python must be in the package too.
-assert files("django_cachecontract").joinpath("stores/ledger.lua").is_file()
+assert files("django_cachecontract").joinpath("backends/redis/ledger.lua").is_file()
 assert files("django_cachecontract").joinpath("py.typed").is_file()
 assert entry_points(group="pytest11", name="cachecontract")
 

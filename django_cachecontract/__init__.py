@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from .context import bypass, scope, tenant
-from .declarations.contracts import SHARED, CachedList, CachedRow, CachedValue
+from .contracts.declarations import SHARED, CachedList, CachedRow, CachedValue
 from .exceptions import InvalidKey, TenantRequired
 from .functions import cached
 from .registration import Contracts, register

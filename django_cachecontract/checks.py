@@ -12,13 +12,13 @@ from django.db import connections, router
 from django.utils.module_loading import import_string
 
 from . import middleware
+from .backends.databases import DIALECTS
 from .conf import config, suggest
-from .declarations import registry
-from .declarations.terms import DEFAULTABLE
+from .contracts import registry
+from .contracts.contract import DEFAULTABLE
 from .exceptions import InvalidContract
 from .functions.discovery import declare_fragments
 from .models import Outbox
-from .stores.dialects import DIALECTS
 
 MIDDLEWARE = "django_cachecontract.middleware.CacheContractMiddleware"
 

@@ -10,15 +10,15 @@ from inspect import iscoroutinefunction
 from itertools import count
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
-from .declarations import registry
+from .contracts import registry
 
 if TYPE_CHECKING:
     from django.http import HttpRequest
 
-    from .declarations.terms import Contract
+    from .contracts.contract import Contract
 
 #: Orders events within the process, such as a scope's start and a freshness check.
-next_ticket = count(1).__next__
+next_sequence = count(1).__next__
 
 MAX_REMEMBERED_WRITES = 50_000
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -59,7 +59,14 @@ class Scope:
     """One unit of work: one freshness check, one memo."""
 
     __slots__ = (
-        "accesses", "memo_room", "observer", "parent", "request", "ticket", "user", "written",
+        "memo_room",
+        "observer",
+        "parent",
+        "request",
+        "scoped_caches",
+        "sequence",
+        "user",
+        "written",
     )  # fmt: skip
 
     def __init__(
@@ -69,13 +76,13 @@ class Scope:
         observer: Observer | None = None,
         user: object = None,
     ) -> None:
-        self.ticket = next_ticket()
+        self.sequence = next_sequence()
         self.parent = parent
         self.request: HttpRequest | None = request or (parent.request if parent else None)
         self.observer: Observer | None = observer or (parent.observer if parent else None)
         self.user: object = parent.user if parent and user is None else user
         #: The read path's state for each contract and tenant, with the memo.
-        self.accesses: dict[object, Any] = {}
+        self.scoped_caches: dict[object, Any] = {}
         self.memo_room = 16 * 2**20
         #: Names that this scope's own commits invalidated. None when there are too many.
         self.written: set[bytes] | None = set()

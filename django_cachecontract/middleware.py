@@ -13,12 +13,12 @@ from django.conf import settings
 from django.http import HttpRequest, HttpResponseBase
 from django.utils.module_loading import import_string
 
-from . import units
+from . import lifecycle
+from .compat import pages
 from .conf import config
 from .context import LazyTenant, Scope, current_scope, current_tenant
 from .http import responses
 from .http.usage import Usage
-from .internals import pages
 
 
 class CacheContractMiddleware:
@@ -34,22 +34,22 @@ class CacheContractMiddleware:
         if self._is_async:
             return self._acall(request)
         with _Visit(request) as visit, _tenant_of(request):
-            if units.needs_early_check():
-                units.check_early(visit.scope)
+            if lifecycle.needs_early_check():
+                lifecycle.check_early(visit.scope)
             response = self.get_response(request)
             responses.finish(request, visit.usage, response)
         if visit.has_chores():
-            units.do_chores()
+            lifecycle.do_chores()
         return response
 
     async def _acall(self, request: HttpRequest) -> HttpResponseBase:
         with _Visit(request) as visit, _tenant_of(request):
-            if units.needs_early_check():
-                await sync_to_async(units.check_early)(visit.scope)
+            if lifecycle.needs_early_check():
+                await sync_to_async(lifecycle.check_early)(visit.scope)
             response: HttpResponseBase = await self.get_response(request)
             responses.finish(request, visit.usage, response)
         if visit.has_chores():
-            await sync_to_async(units.do_chores)()
+            await sync_to_async(lifecycle.do_chores)()
         return response
 
 
@@ -105,7 +105,7 @@ class _Visit:
         """A request that had nothing to do with the cache doesn't pay for its upkeep."""
         usage, written = self.usage, self.scope.written
         return bool(usage.scopes or usage.privacy or written or written is None) and (
-            units.has_chores()
+            lifecycle.has_chores()
         )
 
 

@@ -10,13 +10,13 @@ from django.db import connections
 from django.db.backends.signals import connection_created
 from django.db.models.signals import post_migrate
 
-from . import clock, units
-from .internals.connections import running_tests
+from . import clock, lifecycle
+from .capture import hooks
+from .compat.connections import running_tests
+from .freshness.catalog import LISTING_DELAY
+from .freshness.database import open_database
 from .reads.write_through import refill
 from .signals import changes_committed
-from .stores.catalog import LISTING_DELAY
-from .stores.database import open_database
-from .writes import hooks
 
 
 def connect(app: AppConfig) -> None:
@@ -26,19 +26,19 @@ def connect(app: AppConfig) -> None:
             hooks.install(connection)
     post_migrate.connect(list_watches, sender=app)
     changes_committed.connect(refill)
-    celery_signals.task_prerun.connect(units.start_task)
-    celery_signals.task_postrun.connect(units.finish_task)
+    celery_signals.task_prerun.connect(lifecycle.start_task)
+    celery_signals.task_postrun.connect(lifecycle.finish_task)
 
 
 def list_watches(using: str, **kwargs: Any) -> None:
     """List this release's watches, so that it caches from its first request."""
-    database, transaction = open_database(using)
-    if transaction.is_open or not transaction.supported:
+    database, state = open_database(using)
+    if state.is_open or not state.supported:
         return
     database.forget_schema()
-    database.refresh(transaction)
+    database.refresh(state)
     if database.catalog.needs_listing:
-        database.catalog.list_own(transaction)
+        database.catalog.list_own(state)
     if database.catalog.needs_listing and not running_tests():
         clock.sleep(LISTING_DELAY)
-    database.refresh(transaction, 0)
+    database.refresh(state, 0)

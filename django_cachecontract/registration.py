@@ -11,11 +11,11 @@ from django.db.models import Model
 from django.db.models.signals import class_prepared
 from django.dispatch import receiver
 
+from .compat.models import allow_meta_option
 from .conf import suggest
-from .declarations import registry
-from .declarations.contracts import ModelDeclaration
-from .declarations.terms import as_tuple
-from .internals.models import allow_meta_option
+from .contracts import registry
+from .contracts.contract import as_tuple
+from .contracts.declarations import ModelDeclaration
 
 if TYPE_CHECKING:
     from .reads.reader import Reader

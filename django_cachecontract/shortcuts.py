@@ -11,10 +11,10 @@ from django.db import router
 from django.db.models import ForeignKey, Manager, ManyToOneRel, Model
 from django.http import Http404
 
+from .compat.relations import loaded_relations, set_prefetched
 from .conf import suggest
-from .declarations.model_terms import ModelContract
+from .contracts.model_contract import ModelContract
 from .exceptions import InvalidKey
-from .internals.relations import loaded_relations, set_prefetched
 
 if TYPE_CHECKING:
     from .reads.reader import Reader

@@ -8,7 +8,7 @@ import pytest
 from celery import shared_task
 from django.conf import settings
 
-from django_cachecontract.stores import counters
+from django_cachecontract import tallies
 from tests.app.models.notices import Notice
 from tests.harness import ProcessDied, die, loads, wait_until
 
@@ -22,17 +22,17 @@ def read(pk):
 def write_and_die_before_delivery(pk, text):
     notice = Notice.objects.get(pk=pk)
     notice.text = text
-    with mock.patch("django_cachecontract.writes.delivery.deliver", die):
+    with mock.patch("django_cachecontract.capture.delivery.deliver", die):
         notice.save()
 
 
 @shared_task
 def read_twice(pk, then_fail=False):
-    before = counters.totals()["memo"]
+    before = tallies.totals()["memo"]
     texts = [Notice.cached.by_id.get(pk).text for _ in range(2)]
     if then_fail:
         raise ValueError("The task failed.")
-    return texts, counters.totals()["memo"] - before
+    return texts, tallies.totals()["memo"] - before
 
 
 @pytest.mark.stacks("sqlite-redis", "postgres-redis", "postgres-pgbouncer", "mariadb-redis")

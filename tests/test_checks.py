@@ -15,7 +15,7 @@ from django.db.models.functions import Now
 from django.test.utils import isolate_apps
 
 from django_cachecontract import SHARED, CachedList, CachedRow, CachedValue, conf, register, tenant
-from django_cachecontract.declarations import registry
+from django_cachecontract.contracts import registry
 from testproject.shop.models import OrderLine, Product, Shop
 from tests.app.models.catalog import Diary, Sample
 from tests.harness import ROOT

@@ -6,7 +6,7 @@ from typing import Any
 
 from django import forms
 
-from ..declarations.terms import Contract
+from ..contracts.contract import Contract
 from ..operations import controls
 from ..operations.arguments import find_erased
 

@@ -10,8 +10,8 @@ from typing import Any
 from django import db
 from django.http import QueryDict
 
-from ..declarations import registry
-from ..declarations.terms import Contract
+from ..contracts import registry
+from ..contracts.contract import Contract
 from ..monitoring import health, history, periods, statistics, wording
 from ..monitoring.alerts import Alert
 from ..monitoring.figures import PROJECT

@@ -18,8 +18,8 @@ from django.template.response import TemplateResponse
 from django.urls import URLPattern, path, reverse
 from django.views.decorators.http import require_http_methods, require_safe
 
-from ..declarations import registry
-from ..declarations.terms import Contract
+from ..contracts import registry
+from ..contracts.contract import Contract
 from ..functions.discovery import declare_fragments
 from ..models import Switch
 from ..monitoring import storage

@@ -7,7 +7,7 @@ from typing import Any
 from celery.contrib.django.task import DjangoTask
 
 from ..context import active_tenant, current_tenant
-from ..declarations import registry
+from ..contracts import registry
 
 HEADER = "cachecontract_tenant"
 

@@ -11,10 +11,10 @@ from django.db.models.sql import Query
 from django.shortcuts import get_object_or_404
 from rest_framework.permissions import SAFE_METHODS
 
+from ..compat.filters import filters_of, gives_plain_rows
 from ..context import active_tenant, bypass
-from ..declarations.model_terms import ModelContract
-from ..declarations.plans import rows_of
-from ..internals.filters import filters_of, gives_plain_rows
+from ..contracts.model_contract import ModelContract
+from ..planning.plans import rows_of
 from ..shortcuts import get_or_404
 
 if TYPE_CHECKING:

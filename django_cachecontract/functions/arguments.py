@@ -12,9 +12,9 @@ from django.db.models import Model
 from django.utils.datastructures import MultiValueDict
 from django.utils.functional import LazyObject, Promise
 
-from ..declarations.keys import stable_identity
+from ..compat.relations import loaded_relations, own_attributes
+from ..contracts.keys import stable_identity
 from ..exceptions import InvalidKey
-from ..internals.relations import loaded_relations, own_attributes
 
 MAX_DEPTH = 32
 MAX_VALUES = 100_000

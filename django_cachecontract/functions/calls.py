@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any
 
 from ..context import bypassing
-from ..declarations.plans import Key, Plan
 from ..exceptions import InvalidKey
+from ..planning.plans import Key, Plan
 from ..reads.computed import ComputedSource
 from ..reads.reader import Reader
 from ..reads.sources import Request, Source

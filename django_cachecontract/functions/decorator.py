@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeVar, Unpack, cast
 
 from asgiref.sync import async_to_sync, iscoroutinefunction
 
-from ..declarations import registry
-from ..declarations.plans import fingerprint
+from ..contracts import registry
+from ..planning.plans import fingerprint
 from .names import claim
 from .siblings import Run
 from .terms import CachedFunction, CallContract, Terms, refuse_unknown

@@ -17,7 +17,7 @@ from typing import Any, TypeAlias
 from django.db.models import Model
 from django.utils.functional import SimpleLazyObject
 
-from ..internals.relations import loaded_relations
+from ..compat.relations import loaded_relations
 
 #: Lists of rows, by their id().
 Lists: TypeAlias = dict[int, Any]

@@ -9,9 +9,9 @@ from typing import Any, TypedDict
 from django.apps import apps
 
 from ..conf import suggest
-from ..declarations import registry
-from ..declarations.contracts import Declaration, Duration, ModelReference, Shared, Vary
-from ..declarations.terms import Contract
+from ..contracts import registry
+from ..contracts.contract import Contract
+from ..contracts.declarations import Declaration, Duration, ModelReference, Shared, Vary
 from ..exceptions import InvalidKey
 from .arguments import Digest
 

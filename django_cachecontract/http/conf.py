@@ -11,7 +11,7 @@ from typing import Any
 from django.utils.module_loading import import_string
 
 from ..conf import config, on_reset, positive_number, suggest
-from ..declarations.terms import as_tuple
+from ..contracts.contract import as_tuple
 from ..exceptions import InvalidContract
 from .backends import Backend
 

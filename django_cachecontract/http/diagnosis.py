@@ -18,11 +18,13 @@ def is_wanted() -> bool:
 
 
 def describe(usage: Usage, response: HttpResponseBase) -> None:
-    accesses = usage.accesses()
-    verdict, detail = _verdict({each for access in accesses for each in access.outcomes or ()})
+    scoped_caches = usage.scoped_caches()
+    verdict, detail = _verdict(
+        {each for scoped_cache in scoped_caches for each in scoped_cache.outcomes or ()}
+    )
     status = f'{NAME}; {verdict}; detail="{detail}"' if detail else f"{NAME}; {verdict}"
     usage.cache_status = append(response, "Cache-Status", status, usage.cache_status)
-    millis = sum(access.seconds for access in accesses) * 1000
+    millis = sum(scoped_cache.seconds for scoped_cache in scoped_caches) * 1000
     timing = f'{NAME};dur={millis:.2f};desc="{verdict}"'
     if usage.objection:
         timing += f', {NAME}-private;desc="{usage.objection}"'

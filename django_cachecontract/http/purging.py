@@ -14,12 +14,12 @@ from time import time
 
 from django.utils import timezone
 
-from ..declarations.changes import EVERYTHING
+from ..backends.connection_state import ConnectionState
+from ..freshness.database import Database, aliases, open_database
 from ..models import Outbox
 from ..models.edge import EdgeQueue
-from ..stores import outbox
-from ..stores.database import Database, aliases, open_database
-from ..stores.transactions import Transaction
+from ..outbox import log
+from ..planning.dependency_keys import EVERYTHING
 from . import tags
 from .backends import Backend, PurgeFailed
 from .conf import edge
@@ -68,35 +68,35 @@ def run(time_limit: float = 10) -> int:
 
 
 def _run(alias: str, backend: Backend, deadline: float) -> int:
-    database, transaction = open_database(alias)
-    if transaction.is_open:
+    database, state = open_database(alias)
+    if state.is_open:
         return 0
-    database.refresh(transaction)
+    database.refresh(state)
     if database.identity is None:
         return 0
     rows, lease = EdgeQueue.objects.using(alias), deadline + LEASE_MARGIN
-    with transaction:
+    with state.untracked():
         rows.get_or_create(pk=1)
         if not rows.filter(leased_until__lt=time()).update(leased_until=lease):
             return 0
         queue = rows.get()
     done = {}
     try:
-        _follow(queue, database, transaction, backend, deadline)
+        _follow(queue, database, state, backend, deadline)
         purged = _send(queue, backend, deadline)
         queue.last_run = time()
         done = {field.name: getattr(queue, field.name) for field in EdgeQueue._meta.fields[1:]}
         return purged
     finally:
         # The cursor moves only together with the queue, so a run that dies is simply done again.
-        with transaction:
+        with state.untracked():
             rows.filter(leased_until=lease).update(**done | {"leased_until": 0})
 
 
 def _follow(
     queue: EdgeQueue,
     database: Database,
-    transaction: Transaction,
+    state: ConnectionState,
     backend: Backend,
     deadline: float,
 ) -> None:
@@ -104,10 +104,10 @@ def _follow(
         queue.identity, queue.cursor = str(database.identity), None
     catalog = database.catalog
     while catalog.prefix is not None:
-        database.tidy(transaction)
+        database.tidy(state)
         seen = set(queue.seen) if queue.cursor is not None else set()
-        page = outbox.read(transaction, catalog.prefix, queue.cursor, seen)
-        database.refresh(transaction)  # Another release may have listed a watch.
+        page = log.read(state, catalog.prefix, queue.cursor, seen)
+        database.refresh(state)  # Another release may have listed a watch.
         if queue.cursor is None or page.has_gap:
             names, seen = {EVERYTHING}, set()
         else:
@@ -164,11 +164,11 @@ def status() -> Status | None:
         return None
     errors, successes, backlog = [], [], 0
     for alias in aliases():
-        database, transaction = open_database(alias)
-        database.refresh(transaction)
+        database, state = open_database(alias)
+        database.refresh(state)
         if database.identity is None:
             continue
-        with transaction:
+        with state.untracked():
             queue = EdgeQueue.objects.using(alias).first() or EdgeQueue()
             after_cursor = Outbox.objects.using(alias).filter(batch__gt=queue.cursor or 0).count()
         behind = len(queue.waiting) + max(0, after_cursor - len(queue.seen))

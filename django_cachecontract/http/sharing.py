@@ -10,42 +10,44 @@ from django.http import HttpRequest, HttpResponseBase
 from django.utils.cache import patch_vary_headers
 from django.utils.translation import get_language, get_language_from_path
 
-from ..reads.access import Access
-from . import budget, headers, objections, tags
+from ..reads.scoped_cache import ScopedCache
+from . import budget, cacheability, headers, tags
 from .conf import edge
 from .usage import Usage
 
 
 def share(request: HttpRequest, usage: Usage, response: HttpResponseBase) -> str | None:
     """Returns the objection, if there is one. A second call can only make the page stricter."""
-    accesses = usage.accesses()
-    if varies := _varies_by(request, usage, accesses):
+    scoped_caches = usage.scoped_caches()
+    if varies := _varies_by(request, usage, scoped_caches):
         patch_vary_headers(response, varies)
     if usage.offered and response.status_code == 304 and usage.is_offered(response):
         for name in headers.overrides(usage.offered):  # Django leaves them out of a 304.
             response.setdefault(name, usage.offered[name])
     objection = (
         usage.objection
-        or objections.to_request(request)
-        or objections.to_reads(usage, accesses)
-        or objections.to_response(request, usage, response)
+        or cacheability.to_request(request)
+        or cacheability.to_reads(usage, scoped_caches)
+        or cacheability.to_response(request, usage, response)
     )
-    if not accesses:  # With no contract, there is no budget to go by.
+    if not scoped_caches:  # With no contract, there is no budget to go by.
         return objection
-    lifetimes = budget.lifetimes(accesses, usage.began, response)
+    lifetimes = budget.lifetimes(scoped_caches, usage.began, response)
     if objection or lifetimes["s-maxage"] < 1:
         headers.limit_browser(response, lifetimes)
         return objection or "no time left"
     headers.make_public(response, lifetimes)
-    _tag(usage, response, accesses)
+    _tag(usage, response, scoped_caches)
     return None
 
 
-def _varies_by(request: HttpRequest, usage: Usage, accesses: Sequence[Access]) -> list[str]:
+def _varies_by(
+    request: HttpRequest, usage: Usage, scoped_caches: Sequence[ScopedCache]
+) -> list[str]:
     names = list(usage.tenant_headers or ())
     if _varies_by_forwarded_host(request):
         names.append("X-Forwarded-Host")
-    by_locale = any("locale" in access.binding.contract.vary for access in accesses)
+    by_locale = any("locale" in scoped_cache.bound.contract.vary for scoped_cache in scoped_caches)
     # LocaleMiddleware obeys its cookie without saying so in Vary.
     if (by_locale or settings.LANGUAGE_COOKIE_NAME in request.COOKIES) and not _language_in_path(
         request
@@ -57,7 +59,7 @@ def _varies_by(request: HttpRequest, usage: Usage, accesses: Sequence[Access]) -
 def _varies_by_forwarded_host(request: HttpRequest) -> bool:
     """Caches key by Host, while the tenant and the page's links may follow this header."""
     forwarded = request.META.get("HTTP_X_FORWARDED_HOST")
-    if objections.cdn_honours_vary(request):
+    if cacheability.cdn_honours_vary(request):
         return forwarded is not None or bool(settings.USE_X_FORWARDED_HOST)
     # Here Vary makes the page private, and many proxies copy Host into this header every time.
     return forwarded not in (None, request.META.get("HTTP_HOST"))
@@ -71,9 +73,9 @@ def _language_in_path(request: HttpRequest) -> bool:
     return prefixed and str(named).lower() == str(get_language()).lower()
 
 
-def _tag(usage: Usage, response: HttpResponseBase, accesses: Sequence[Access]) -> None:
+def _tag(usage: Usage, response: HttpResponseBase, scoped_caches: Sequence[ScopedCache]) -> None:
     given = edge()
     header, gap = given.tag_header, given.tag_separator
     taken = len(response.get(header, "").replace(usage.tags, ""))
-    found = tags.of_page(accesses, (given.max_tag_bytes - taken) // (tags.TAG_LENGTH + 1))
+    found = tags.of_page(scoped_caches, (given.max_tag_bytes - taken) // (tags.TAG_LENGTH + 1))
     usage.tags = headers.append(response, header, gap.join(found), usage.tags, gap)

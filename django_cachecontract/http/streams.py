@@ -9,7 +9,7 @@ from typing import Any
 
 from django.http import StreamingHttpResponse
 
-from ..internals.pages import application_context, close_through
+from ..compat.pages import application_context, close_through
 
 
 def keep_context(response: StreamingHttpResponse) -> None:

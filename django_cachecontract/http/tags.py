@@ -15,15 +15,17 @@ from django.db import connections
 from django.utils.crypto import salted_hmac
 
 from ..conf import on_reset
-from ..declarations.changes import EVERYTHING, SWITCHES, Change, Watches, canonical, name_of
-from ..declarations.plans import Plan
-from ..reads.access import Access
+from ..outbox import log
+from ..planning.changes import Change
+from ..planning.dependency_keys import EVERYTHING, SWITCHES, canonical, digest_of
+from ..planning.plans import Plan
+from ..planning.watches import Watches
+from ..reads.scoped_cache import ScopedCache
 from ..reads.sources import RowSource
-from ..stores import outbox
 
 TAG_LENGTH = 16
-ANY_CHANGE = name_of("any change")
-ANY_PURGE = name_of("any purge")
+ANY_CHANGE = digest_of("any change")
+ANY_PURGE = digest_of("any purge")
 
 
 @lru_cache(maxsize=20_000)
@@ -42,53 +44,53 @@ def located(name: bytes, identity: str | None) -> bytes:
 
 @cache
 def _any_in_table(table: str) -> bytes:
-    return name_of("any change", table)
+    return digest_of("any change", table)
 
 
 def _any_under(table: str, column: str, value: object) -> bytes:
-    return name_of("any change", table, column, canonical(value))
+    return digest_of("any change", table, column, canonical(value))
 
 
-def of_page(accesses: Sequence[Access], room: int) -> list[str]:
+def of_page(scoped_caches: Sequence[ScopedCache], room: int) -> list[str]:
     """At most ``room`` tags, as exact as that allows."""
     parts = sorted(
-        ((_of(access, _exact(access)), access) for access in accesses),
+        ((_of(scoped_cache, _exact(scoped_cache)), scoped_cache) for scoped_cache in scoped_caches),
         key=lambda p: len(p[0]),
         reverse=True,
     )
     chosen = [exact for exact, _ in parts]
     names = {EVERYTHING}.union(*chosen)
-    for place, (_, access) in enumerate(parts):
+    for place, (_, scoped_cache) in enumerate(parts):
         if len(names) <= room:
             break
-        chosen[place] = _of(access, _coarse(access))
+        chosen[place] = _of(scoped_cache, _coarse(scoped_cache))
         names = {EVERYTHING}.union(*chosen)
     if len(names) > room or ANY_CHANGE in names:
         names = {EVERYTHING, ANY_CHANGE}
     return sorted(map(tag, names))
 
 
-def _of(access: Access, names: set[bytes]) -> set[bytes]:
-    identity = access.binding.database.identity
+def _of(scoped_cache: ScopedCache, names: set[bytes]) -> set[bytes]:
+    identity = scoped_cache.bound.database.identity
     return {located(name, identity) for name in names}
 
 
-def _exact(access: Access) -> set[bytes]:
-    if not access.memo_is_whole:
-        return _coarse(access)
-    return set().union(*[entry.names for entry in list(access.memo.values())])
+def _exact(scoped_cache: ScopedCache) -> set[bytes]:
+    if not scoped_cache.memo_is_whole:
+        return _coarse(scoped_cache)
+    return set().union(*[entry.dependency_keys for entry in list(scoped_cache.memo.values())])
 
 
-def _coarse(access: Access) -> set[bytes]:
-    binding = access.binding
-    if not isinstance(binding.source, RowSource):
+def _coarse(scoped_cache: ScopedCache) -> set[bytes]:
+    bound = scoped_cache.bound
+    if not isinstance(bound.source, RowSource):
         return {ANY_CHANGE}  # A loader may have read other contracts.
-    plan, connection = binding.plan, connections[binding.database.alias]
+    plan, connection = bound.plan, connections[bound.database.alias]
     try:
-        [tenant] = Plan.parameters(plan, connection, access.tenant, ())
+        [tenant] = Plan.parameters(plan, connection, scoped_cache.tenant, ())
     except SynchronousOnlyOperation:  # MariaDB has to be asked how it stores a UUID.
         return {ANY_CHANGE}
-    purges, watched = binding.tenant_names(access.tenant, tenant)
+    purges, watched = bound.tenant_keys(scoped_cache.tenant, tenant)
     names = {ANY_PURGE, *purges, *watched}
     for pinned in plan.dependencies.pinned:
         watch = pinned.watch
@@ -101,7 +103,7 @@ def _coarse(access: Access) -> set[bytes]:
 
 def names_to_purge(changes: Sequence[Change], watches: Watches) -> set[bytes]:
     changes = [change for change in changes if change.verb != "AUDIT"]  # It changes no data.
-    names = outbox.names_of(changes, watches)
+    names = log.dependency_keys_of(changes, watches)
     if SWITCHES in names:  # A contract that was switched off must leave the edge too.
         return {EVERYTHING}
     for change in changes:

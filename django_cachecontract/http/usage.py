@@ -8,10 +8,10 @@ from django.http import HttpRequest, HttpResponseBase
 
 from .. import clock
 from ..context import Observer, Scope, current_scope
-from ..declarations.terms import Contract
+from ..contracts.contract import Contract
 
 if TYPE_CHECKING:
-    from ..reads.access import Access
+    from ..reads.scoped_cache import ScopedCache
 
 #: Who may keep a response: any cache, the user's own, or none.
 ANYONE, PRIVATE, NO_STORE = range(3)
@@ -81,14 +81,18 @@ class Usage:
             return response is self.offered
         return response.get("ETag") == self.offered.get("ETag")
 
-    def accesses(self) -> list[Access]:
-        return [access for scope in self.scopes for access in list(scope.accesses.values())]
+    def scoped_caches(self) -> list[ScopedCache]:
+        return [
+            scoped_cache
+            for scope in self.scopes
+            for scoped_cache in list(scope.scoped_caches.values())
+        ]
 
     def release(self) -> None:
         """Free the memos now, rather than when the garbage collector finds their cycles."""
         if self._outer is None:  # A request around this one still has to judge these reads.
             for scope in self.scopes:
-                scope.accesses.clear()
+                scope.scoped_caches.clear()
         self.scopes, self.offered = [], None
 
 

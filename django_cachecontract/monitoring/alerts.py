@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from ..conf import config
-from ..declarations import registry
-from ..declarations.terms import Contract
+from ..contracts import registry
+from ..contracts.contract import Contract
 from . import wording
 from .figures import Figures
 from .history import Sums

@@ -10,15 +10,15 @@ import msgspec
 from django import db
 
 from ..conf import on_reset
-from ..declarations import registry
-from ..declarations.terms import Contract
+from ..contracts import registry
+from ..contracts.contract import Contract
+from ..freshness.database import aliases
 from ..functions.discovery import declare_fragments
 from ..http import purging
 from ..models import Switch
 from ..models.audits import Audit
 from ..models.statistics import RaisedAlert
 from ..signals import alert_cleared, alert_raised
-from ..stores.database import aliases
 from . import alerts, history, periods, probes, statistics, storage, wording
 from .alerts import LEVELS, Alert
 from .figures import PROJECT, Figures, Totals
@@ -150,7 +150,7 @@ def _report(period: Period) -> Report:
 
 def _read_records(period: Period, now: float) -> _Records:
     since, week = RECENT.starts(now)[0], history.sums(WEEK, now)
-    reading = [t for t, f in history.series(PROJECT, QUARTER, now).items() if f.totals().attempts]
+    batch = [t for t, f in history.series(PROJECT, QUARTER, now).items() if f.totals().attempts]
     with storage.bookkeeping():
         switches = storage.rows(Switch).values_list("contract", "mode", "percent")
         in_shadow = [label for label, mode, _ in switches if mode == Switch.Mode.SHADOW]
@@ -164,7 +164,7 @@ def _read_records(period: Period, now: float) -> _Records:
             shadowed=history.by_contract(period.span, period.starts(now)[0], in_shadow),
             audits=storage.latest_audits(),
             switches={label: (mode, percent) for label, mode, percent in switches},
-            idle_for=now - max(reading, default=float("-inf")),
+            idle_for=now - max(batch, default=float("-inf")),
         )
 
 

@@ -11,11 +11,11 @@ from django.db.models import Count, Min
 from django.db.models.functions import Now
 from redis.exceptions import ResponseError
 
+from ..backends.redis.breaker import RedisUnavailable
+from ..backends.redis.client import RedisClient, redis_client
+from ..freshness.database import databases, open_database
 from ..models import Outbox
 from ..models.bookkeeping import UNNUMBERED
-from ..stores.breaker import RedisUnavailable
-from ..stores.database import databases, open_database
-from ..stores.link import Link, link
 
 #: A longer backlog is reported as this long.
 MAX_BACKLOG = 100_000
@@ -51,8 +51,8 @@ class RedisHealth:
 
 def probe_database(alias: str) -> DatabaseHealth:
     try:
-        database, transaction = open_database(alias)
-        database.refresh(transaction)
+        database, state = open_database(alias)
+        database.refresh(state)
         if database.identity is None:
             return DatabaseHealth(alias=alias)
         cursor, age = None, float("inf")
@@ -61,7 +61,7 @@ def probe_database(alias: str) -> DatabaseHealth:
                 report = ledger.catch_up(database.follower.stamp.position or b"")
                 cursor, age = report.cursor, report.watermark_age
         waiting = Outbox.objects.using(alias).filter(batch__gt=cursor or UNNUMBERED - 1)
-        with transaction:
+        with state.untracked():
             found = waiting[:MAX_BACKLOG].aggregate(count=Count("pk"), age=Now() - Min("created"))
     except (db.Error, AssertionError) as error:  # A TestCase forbids the aliases it doesn't list.
         return DatabaseHealth(alias=alias, error=type(error).__name__)
@@ -76,7 +76,7 @@ def probe_database(alias: str) -> DatabaseHealth:
 
 def probe_redis() -> RedisHealth | None:
     """None in embedded mode."""
-    if (redis := link()) is None:
+    if (redis := redis_client()) is None:
         return None
     try:
         nodes = redis.breaker.call(lambda: [_info(node) for node in _nodes(redis)])
@@ -102,7 +102,7 @@ def _info(node: Any) -> dict[str, Any]:
 
 def keys_in_redis(label: str) -> int | None:
     """A contract's entries, estimated from one page of SCAN. None if Redis can't say."""
-    if (redis := link()) is None:
+    if (redis := redis_client()) is None:
         return None
     ledgers = [database.follower.ledger for database in list(databases.values())]
     prefixes = tuple(ledger.entry_prefix + label.encode() + b":" for ledger in ledgers if ledger)
@@ -124,7 +124,7 @@ def keys_in_redis(label: str) -> int | None:
         return None
 
 
-def _nodes(redis: Link) -> list[Any]:
+def _nodes(redis: RedisClient) -> list[Any]:
     client = redis.client
     if redis.has_one_slot:
         return [client]

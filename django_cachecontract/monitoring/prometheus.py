@@ -14,7 +14,7 @@ from prometheus_client.exposition import choose_encoder
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector, CollectorRegistry
 
-from ..stores.counters import OUTCOMES
+from ..tallies import OUTCOMES
 from . import health, history, storage
 from .figures import DEFENCES, PROJECT, Figures
 from .periods import ALL_TIME, QUARTER

@@ -12,8 +12,8 @@ from django import db
 from django.db.backends.signals import connection_created
 
 from .. import clock
+from ..compat.connections import running_tests
 from ..conf import on_reset
-from ..internals.connections import running_tests
 from ..models.statistics import Monitor
 from ..signals import idle
 from . import health, history, periods, statistics, storage

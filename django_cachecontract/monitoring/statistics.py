@@ -12,14 +12,13 @@ from functools import cache
 
 from django import db
 
-from .. import clock
+from .. import clock, tallies
+from ..backends.redis.breaker import RedisUnavailable
 from ..conf import on_reset
-from ..declarations import registry
-from ..declarations.changes import canonical
+from ..contracts import registry
+from ..freshness.database import databases, open_database
 from ..models.statistics import Bucket, Monitor, Sample
-from ..stores import counters
-from ..stores.breaker import RedisUnavailable
-from ..stores.database import databases, open_database
+from ..planning.dependency_keys import canonical
 from . import figures, history, periods, storage
 from .figures import PROJECT, Figures, add_counts
 from .survey import Survey
@@ -61,7 +60,7 @@ def flush(patience: float = FLUSH_PATIENCE) -> bool:
                 _add_observations(sample, progress)
                 storage.rows(Sample).create(time=periods.now(), figures=figures.encode(sample))
             progress.stored = totals
-            for label, counts in list(counters.by_contract.items()):
+            for label, counts in list(tallies.by_contract.items()):
                 if label in sample and counts.worst_stale == sample[label].peaks.get("stale"):
                     counts.worst_stale = 0
     except db.Error:
@@ -78,7 +77,7 @@ def unflushed() -> dict[str, Figures]:
 
 
 def _running_totals() -> dict[str, Counter[str]]:
-    everyone = {**counters.by_contract, PROJECT: counters.project}
+    everyone = {**tallies.by_contract, PROJECT: tallies.project}
     return {label: counts.as_counter() for label, counts in everyone.items()}
 
 
@@ -87,7 +86,7 @@ def _since_last_flush(totals: dict[str, Counter[str]]) -> dict[str, Figures]:
     for label, total in totals.items():
         if new := total - stored.get(label, Counter()):
             sample[label] = Figures(dict(new))
-            if label != PROJECT and (age := counters.of(label).worst_stale):
+            if label != PROJECT and (age := tallies.of(label).worst_stale):
                 sample[label].note_peak("stale", age)
     return {**sample, PROJECT: figures.combined(sample.values())} if sample else {}
 
@@ -118,10 +117,10 @@ def _attribute_writes(sample: dict[str, Figures], writes: dict[str, int]) -> Non
     by_table: defaultdict[str, dict[str, int]] = defaultdict(dict)
     for name, count in writes.items():
         by_table[name.rsplit(":", 2)[0]][f"write:{name}"] = count
-    database, transaction = open_database(storage.alias())
+    database, state = open_database(storage.alias())
     for label, contract in registry.contracts().items():
         try:
-            watches = database.plan(contract, transaction).watches
+            watches = database.plan(contract, state).watches
         except Exception:  # Reading the contract raises this, where somebody will see it.
             continue
         for table in by_table.keys() & {watch.table for watch in watches}:

@@ -11,10 +11,10 @@ from django.db.models import F, Model, QuerySet
 from django.db.transaction import atomic, non_atomic_requests
 
 from .. import clock
-from ..declarations import registry
+from ..backends.connection_state import ConnectionState
+from ..contracts import registry
 from ..models.audits import Audit
 from ..models.statistics import Monitor
-from ..stores.transactions import Transaction
 
 Row = TypeVar("Row", bound=Model)
 View = TypeVar("View", bound=Callable[..., Any])
@@ -32,9 +32,9 @@ def rows(model: type[Row]) -> QuerySet[Row]:
     return QuerySet(model, using=alias())
 
 
-def bookkeeping() -> Transaction:
+def bookkeeping() -> ConnectionState:
     """As a context manager, keeps statements out of the query log and of ``assertNumQueries``."""
-    return Transaction.of(connections[alias()])
+    return ConnectionState.of(connections[alias()])
 
 
 def latest_audits() -> dict[str, Audit]:
@@ -45,22 +45,22 @@ def latest_audits() -> dict[str, Audit]:
 
 
 def in_transaction() -> bool:
-    return any(Transaction.of(each).is_open for each in connections.all(initialized_only=True))
+    return any(ConnectionState.of(each).is_open for each in connections.all(initialized_only=True))
 
 
 @contextmanager
 def writing(patience: float) -> Iterator[None]:
     """SQLite has one writer at a time. Wait for its lock for only this many seconds."""
-    with bookkeeping() as transaction:
-        if transaction.connection.vendor != "sqlite":
+    with bookkeeping() as state:
+        if state.connection.vendor != "sqlite":
             yield
             return
-        [(usual,)] = transaction.query("PRAGMA busy_timeout")
-        transaction.execute(f"PRAGMA busy_timeout = {int(patience * 1000)}")
+        [(usual,)] = state.query("PRAGMA busy_timeout")
+        state.execute(f"PRAGMA busy_timeout = {int(patience * 1000)}")
         try:
             yield
         finally:
-            transaction.execute(f"PRAGMA busy_timeout = {int(usual)}")
+            state.execute(f"PRAGMA busy_timeout = {int(usual)}")
 
 
 @contextmanager

@@ -7,10 +7,10 @@ from time import thread_time
 from typing import cast
 
 from .. import clock
-from ..declarations import registry
-from ..declarations.plans import Key
+from ..backends.memory import memory
+from ..contracts import registry
+from ..planning.plans import Key
 from ..reads import codec
-from ..stores.memory import memory
 from .figures import TOP, Figures
 
 #: Surveys are spaced so that they take at most this share of a process's time.
@@ -40,11 +40,11 @@ class Survey:
         largest: Counter[str] = Counter()
         reads: defaultdict[str, Counter[tuple[Key, str]]] = defaultdict(Counter)
         reported = {}
-        for shelf, entry in memory().entries():
+        for partition, entry in memory().entries():
             label, identity = entry.label, hash((id(entry), entry.expires))
             reported[identity] = count = entry.hits + 1  # The read that brought it here is one.
             if (new := count - self._reported.get(identity, 0)) > 0:
-                schema, tenant = cast(tuple[str | None, str | None], shelf)
+                schema, tenant = cast(tuple[str | None, str | None], partition)
                 reads[label][entry.key, tenant or schema or ""] += new
             if entry.expires > now:
                 held[label] += 1

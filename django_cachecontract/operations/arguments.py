@@ -6,9 +6,9 @@ from django.apps import apps
 from django.db.models import Model
 
 from ..conf import suggest
-from ..declarations import registry
-from ..declarations.keys import KeyField
-from ..declarations.terms import Contract
+from ..contracts import registry
+from ..contracts.contract import Contract
+from ..contracts.keys import KeyField
 from ..exceptions import InvalidKey
 
 ContractReference = Contract | str

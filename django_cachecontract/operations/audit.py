@@ -20,22 +20,22 @@ from django.db.models import F
 from django.db.transaction import atomic
 from django.utils import timezone
 
-from .. import clock
+from .. import clock, tallies
+from ..backends.connection_state import ConnectionState
+from ..backends.redis.breaker import RedisUnavailable
+from ..capture.delivery import publish
 from ..conf import on_reset
-from ..context import detached, next_ticket
-from ..declarations import registry
-from ..declarations.changes import Change, name_of, purge_name
-from ..declarations.terms import Contract
+from ..context import detached, next_sequence
+from ..contracts import registry
+from ..contracts.contract import Contract
+from ..freshness.catalog import MAX_AGE
+from ..freshness.database import Database, databases
 from ..models.audits import Audit
 from ..monitoring import storage
-from ..reads.access import Access
+from ..planning.changes import Change
+from ..planning.dependency_keys import digest_of, purge_key
+from ..reads.scoped_cache import ScopedCache
 from ..reads.sources import Request
-from ..stores import counters
-from ..stores.breaker import RedisUnavailable
-from ..stores.catalog import MAX_AGE
-from ..stores.database import Database, databases
-from ..stores.transactions import Transaction
-from ..writes.delivery import publish
 from . import sampling
 from .arguments import ContractReference, find_contracts
 from .databases import on_each
@@ -50,7 +50,7 @@ OWN_SAMPLE, OWN_SECONDS = 20, 0.05
 ASKED_FOR = timedelta(minutes=10)
 #: Seconds. A statement that runs its own transactions is recorded just after it commits.
 GRACE = 0.1
-_ASK = name_of("audit")
+_ASK = digest_of("audit")
 
 
 @dataclass
@@ -77,9 +77,9 @@ def run(
         )
     runs = _begin(labels)
 
-    def sample_database(database: Database, transaction: Transaction) -> None:
-        publish(transaction, Change.of_names("AUDIT", _ASK))
-        database.prove(transaction, next_ticket(), MAX_AGE)
+    def sample_database(database: Database, state: ConnectionState) -> None:
+        publish(state, Change.of_keys("AUDIT", _ASK))
+        database.prove(state, next_sequence(), MAX_AGE)
         with suppress(RedisUnavailable):  # Then nobody is being served from it either.
             _record(_examine(sampling.sample_redis(database, labels, sample)))
 
@@ -100,7 +100,7 @@ def advice(contract: Contract) -> str:
 class _Answered:
     def __init__(self) -> None:
         #: Requests that were heard of up to this tick have been answered.
-        self.tick = 0
+        self.sequence = 0
         self.runs: dict[str, int] = {}
 
 
@@ -112,11 +112,14 @@ def answer_requests(**kwargs: object) -> None:
     """A receiver for ``idle``. It does no I/O unless a request may have come."""
     answered = _answered()
     heard = [database.follower.invalidations for database in list(databases.values())]
-    if all(each.tick <= answered.tick or each.spared([_ASK], answered.tick) for each in heard):
+    if all(
+        each.sequence <= answered.sequence or each.spared([_ASK], answered.sequence)
+        for each in heard
+    ):
         return
     if storage.bookkeeping().is_open:
         return
-    answered.tick = next_ticket()
+    answered.sequence = next_sequence()
     try:
         with storage.bookkeeping():
             recent = storage.rows(Audit).filter(when__gt=timezone.now() - ASKED_FOR)
@@ -137,7 +140,7 @@ def answer_requests(**kwargs: object) -> None:
 
 
 def _examine(specimens: Iterable[Specimen], deadline: float = float("inf")) -> dict[str, _Tally]:
-    tallies: defaultdict[str, _Tally] = defaultdict(_Tally)
+    findings: defaultdict[str, _Tally] = defaultdict(_Tally)
     unloadable = set()
     for specimen in specimens:
         label = specimen.contract.label
@@ -151,43 +154,43 @@ def _examine(specimens: Iterable[Specimen], deadline: float = float("inf")) -> d
             unloadable.add(label)
             continue
         if fields is not None:
-            tallies[label].checked += 1
-            tallies[label].wrong += bool(fields)
-            tallies[label].fields |= fields
+            findings[label].checked += 1
+            findings[label].wrong += bool(fields)
+            findings[label].fields |= fields
         if clock.now() > deadline:
             break
-    return tallies
+    return findings
 
 
 def _judge(specimen: Specimen) -> set[str] | None:
     """The fields that were wrong, now repaired. None if the entry can't be judged."""
-    access, transaction = specimen.open()
-    database, source = access.binding.database, access.binding.source
-    if not (specimen.belongs_to(access) and specimen.is_served(access)):
+    scoped_cache, state = specimen.open()
+    database, source = scoped_cache.bound.database, scoped_cache.bound.source
+    if not (specimen.belongs_to(scoped_cache) and specimen.is_served(scoped_cache)):
         return None
-    truth = _load(specimen, access, transaction)
+    truth = _load(specimen, scoped_cache, state)
     if not (fields := differences(source, specimen.raw, truth)):
         return fields
 
     def is_unexplained() -> bool:
         # Whatever write the load saw has committed, and so has its outbox row.
-        caught_up = database.catch_up_now(transaction) and database.follower is access.follower
-        return caught_up and specimen.is_served(access)
+        caught_up = database.catch_up_now(state) and database.follower is scoped_cache.follower
+        return caught_up and specimen.is_served(scoped_cache)
 
-    if transaction.pending or not is_unexplained():
+    if state.pending or not is_unexplained():
         return None
     clock.sleep(GRACE)
-    if differences(source, truth, _load(specimen, access, transaction)) or not is_unexplained():
+    if differences(source, truth, _load(specimen, scoped_cache, state)) or not is_unexplained():
         return None
-    name = purge_name(specimen.contract.label, access.tenant, specimen.key_id)
-    publish(transaction, Change.of_names("REPAIR", name))
+    name = purge_key(specimen.contract.label, scoped_cache.tenant, specimen.key_id)
+    publish(state, Change.of_keys("REPAIR", name))
     return fields
 
 
-def _load(specimen: Specimen, access: Access, transaction: Transaction) -> object:
+def _load(specimen: Specimen, scoped_cache: ScopedCache, state: ConnectionState) -> object:
     with detached(specimen.tenant):
-        request = Request(transaction.connection, access.tenant, access.vary)
-        return access.binding.source.load(request, [specimen.key])[0].raw
+        request = Request(state.connection, scoped_cache.tenant, scoped_cache.vary)
+        return scoped_cache.bound.source.load(request, [specimen.key])[0].raw
 
 
 def _begin(labels: list[str]) -> dict[str, int]:
@@ -200,10 +203,10 @@ def _begin(labels: list[str]) -> dict[str, int]:
     return dict.fromkeys(labels, number)
 
 
-def _record(tallies: dict[str, _Tally]) -> None:
-    for label, tally in tallies.items():
+def _record(findings: dict[str, _Tally]) -> None:
+    for label, tally in findings.items():
         # The row below lasts until the next audit. The statistics keep a finding for a week.
-        counted = counters.of(label).events
+        counted = tallies.of(label).events
         counted.update(audit_checked=tally.checked, audit_wrong=tally.wrong)
         counted.update(f"audit_wrong:{name}" for name in tally.fields)
         if tally.wrong:

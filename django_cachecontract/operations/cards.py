@@ -10,12 +10,12 @@ from django import db
 from django.db import connections
 from django.db.models import Q, QuerySet
 
+from ..backends.redis.client import redis_client
 from ..conf import config
-from ..declarations.model_terms import MAX_LIST_ROWS, ModelContract
-from ..declarations.plans import plan_for
-from ..declarations.terms import Contract
+from ..contracts.contract import Contract
+from ..contracts.model_contract import MAX_LIST_ROWS, ModelContract
 from ..monitoring import statistics
-from ..stores.link import link
+from ..planning.plans import plan_for
 from .arguments import ContractReference, find_contract
 
 
@@ -162,7 +162,7 @@ def _size(contract: Contract) -> Iterator[str]:
 
 
 def _stampede_defence(contract: Contract) -> Iterator[str]:
-    yield f"one load per key {'across processes' if link() else 'in each process'}"
+    yield f"one load per key {'across processes' if redis_client() else 'in each process'}"
     yield "early refresh"
     yield f"at most {config().MAX_CONCURRENT_LOADS} loads at once per process"
     for term in ("stale_while_revalidate", "refresh_ahead", "write_through", "existence_filter"):

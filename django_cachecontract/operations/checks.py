@@ -15,12 +15,12 @@ from django.conf import settings
 from django.core.checks import CheckMessage, Error, Tags, Warning, register
 from django.utils.module_loading import import_string
 
+from ..backends.redis.breaker import RedisUnavailable
+from ..backends.redis.client import RedisClient, redis_client
 from ..conf import config
-from ..declarations import registry
+from ..contracts import registry
 from ..exceptions import InvalidContract
-from ..stores.breaker import RedisUnavailable
-from ..stores.database import aliases, open_database
-from ..stores.link import Link, link
+from ..freshness.database import aliases, open_database
 from . import refreshing, sampling, triggers
 from .triggers.targets import declared
 
@@ -75,7 +75,7 @@ def check_beat_schedule(**kwargs: Any) -> list[CheckMessage]:
     if not _has_valid_settings():
         return []
     needed = {}
-    if link():
+    if redis_client():
         needed["drain_outbox"] = "readers will deliver what writers leave, during requests"
         if refreshing.contracts():
             needed["refresh_ahead"] = "no entry is refreshed ahead"
@@ -107,7 +107,7 @@ def _scheduled_tasks() -> set[str]:
 
 @register(Tags.caches, deploy=True)
 def check_eviction_policy(**kwargs: Any) -> list[CheckMessage]:
-    if not (redis := _has_valid_settings() and link()):
+    if not (redis := _has_valid_settings() and redis_client()):
         return []
     try:
         servers = redis.breaker.call(_memory_of_each_primary, redis)
@@ -123,7 +123,7 @@ def check_eviction_policy(**kwargs: Any) -> list[CheckMessage]:
     return [Warning(problem, hint=hint, id="cachecontract.W032") for problem in sorted(problems)]
 
 
-def _memory_of_each_primary(redis: Link) -> list[dict[str, Any]]:
+def _memory_of_each_primary(redis: RedisClient) -> list[dict[str, Any]]:
     """From INFO, because hosted services refuse CONFIG."""
     client = redis.client
     if redis.has_one_slot:

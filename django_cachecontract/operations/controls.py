@@ -11,14 +11,15 @@ import secrets
 from django.db.transaction import atomic
 
 from .. import clock
+from ..backends.connection_state import ConnectionState
+from ..capture.delivery import publish
 from ..conf import suggest
-from ..declarations import registry
-from ..declarations.changes import EVERYTHING, SWITCHES, Change, purge_name
+from ..contracts import registry
+from ..freshness.catalog import LISTING_DELAY
+from ..freshness.database import Database
 from ..models import ListedWatch, Switch
-from ..stores.catalog import LISTING_DELAY
-from ..stores.database import Database
-from ..stores.transactions import Transaction
-from ..writes.delivery import publish
+from ..planning.changes import Change
+from ..planning.dependency_keys import EVERYTHING, SWITCHES, purge_key
 from .arguments import ContractReference, find_contract, find_tenant
 from .databases import OperationFailed, on_each
 from .erasing import erase
@@ -37,16 +38,16 @@ def set_switch(label: ContractReference | None, mode: str, percent: int | str = 
         raise ValueError("A contract is off for every tenant. For some of them, use a canary.")
     name = _switch_name(label)
 
-    def store(database: Database, transaction: Transaction) -> None:
+    def store(database: Database, state: ConnectionState) -> None:
         rows = Switch.objects.using(database.alias)
         with atomic(using=database.alias):
-            with transaction:
+            with state.untracked():
                 # Writing first takes SQLite's lock before the transaction has read anything.
                 rows.filter(contract=name).delete()
                 if (chosen, int(share)) != (Switch.Mode.ON, 100):
                     values = {"mode": chosen, "percent": share, "revision": secrets.randbits(40)}
                     rows.update_or_create(values, contract=name)
-            publish(transaction, Change.of_names("SWITCH", SWITCHES))
+            publish(state, Change.of_keys("SWITCH", SWITCHES))
 
     on_each(store)
 
@@ -64,7 +65,7 @@ def _switch_name(label: ContractReference | None) -> str:
 
 def switches() -> dict[str, tuple[str, int]]:
     """The mode and percentage of each label that isn't simply on. ``"*"`` stands for all."""
-    found = on_each(lambda database, transaction: database.catalog.switches)
+    found = on_each(lambda database, state: database.catalog.switches)
     return {label: switch for each in found.values() for label, switch in each.items()}
 
 
@@ -72,8 +73,8 @@ def purge(
     contract: ContractReference | None = None, tenant: object = None, key: object = None
 ) -> None:
     """Invalidate a key, a contract, a tenant or everything. A key of several values is a tuple."""
-    change = Change.of_names("PURGE", *names_to_purge(contract, tenant, key))
-    on_each(lambda database, transaction: publish(transaction, change))
+    change = Change.of_keys("PURGE", *names_to_purge(contract, tenant, key))
+    on_each(lambda database, state: publish(state, change))
 
 
 def names_to_purge(contract: ContractReference | None, tenant: object, key: object) -> list[bytes]:
@@ -86,27 +87,27 @@ def names_to_purge(contract: ContractReference | None, tenant: object, key: obje
             raise ValueError(f"To purge a key of {found.label}, name its tenant.")
         key_id = found.identify(tuple(key) if isinstance(key, tuple | list) else (key,))[1]
     if found:
-        return [purge_name(found.label, tenant_id, key_id)]
+        return [purge_key(found.label, tenant_id, key_id)]
     if tenant_id is None:
         return [EVERYTHING]
     if registry.tenant_model():
-        return [purge_name(tenant=tenant_id)]
+        return [purge_key(tenant=tenant_id)]
     # The tenant may be a schema, whose entries are among the SHARED ones.
-    return [purge_name(tenant=tenant_id), purge_name(tenant=None)]
+    return [purge_key(tenant=tenant_id), purge_key(tenant=None)]
 
 
 def reset(*, unlist: bool = False) -> int:
     """Invalidate everything. ``unlist`` drops other releases' watches, and returns how many."""
 
-    def invalidate(database: Database, transaction: Transaction) -> int:
+    def invalidate(database: Database, state: ConnectionState) -> int:
         dropped = 0
         with atomic(using=database.alias):
             if unlist:
                 own = [watch.id for watch in database.catalog.own]
-                with transaction:
+                with state.untracked():
                     rows = ListedWatch.objects.using(database.alias)
                     dropped = rows.exclude(digest__in=own).delete()[0]
-            publish(transaction, Change.of_names("RESET", EVERYTHING))
+            publish(state, Change.of_keys("RESET", EVERYTHING))
         return dropped
 
     dropped = sum(on_each(invalidate).values())

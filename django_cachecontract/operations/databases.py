@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeVar
 
-from ..stores.database import Database, aliases, open_database
-from ..stores.transactions import Transaction
+from ..backends.connection_state import ConnectionState
+from ..freshness.database import Database, aliases, open_database
 
 Result = TypeVar("Result")
 
@@ -15,19 +15,19 @@ class OperationFailed(RuntimeError):
     """An operation couldn't be finished. Running it again is safe."""
 
 
-def on_each(act: Callable[[Database, Transaction], Result]) -> dict[str, Result]:
+def on_each(act: Callable[[Database, ConnectionState], Result]) -> dict[str, Result]:
     """Act once on each database that caches. One that fails doesn't cost the others their turn."""
     results: dict[str, Result] = {}
     errors: dict[str, Exception] = {}
     seen: set[str | None] = {None}  # A replica, or a database that isn't migrated, has no identity.
     for alias in aliases():
         try:
-            database, transaction = open_database(alias)
-            database.refresh(transaction, 0)
+            database, state = open_database(alias)
+            database.refresh(state, 0)
             if database.has_chores:
-                database.do_chores(transaction)
+                database.do_chores(state)
             if database.identity not in seen:
-                results[alias] = act(database, transaction)
+                results[alias] = act(database, state)
                 seen.add(database.identity)
         except Exception as error:
             errors[alias] = error

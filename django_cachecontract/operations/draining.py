@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..stores.database import aliases, open_database
+from ..freshness.database import aliases, open_database
 
 
 def drain(time_limit: float = float("inf")) -> int:
@@ -10,9 +10,9 @@ def drain(time_limit: float = float("inf")) -> int:
     delivered, errors = 0, []
     for alias in aliases():
         try:
-            database, transaction = open_database(alias)
-            if not transaction.is_open:
-                delivered += database.drain(transaction, time_limit)
+            database, state = open_database(alias)
+            if not state.is_open:
+                delivered += database.drain(state, time_limit)
         except Exception as error:
             errors.append(error)
     if errors:

@@ -8,24 +8,25 @@ from __future__ import annotations
 
 from django.db.models import Model
 
-from ..declarations import registry
-from ..declarations.changes import ERASE, NAME_BYTES, Change, purge_name
-from ..declarations.model_terms import ModelContract
-from ..declarations.tables import table_name
+from ..backends.connection_state import ConnectionState
+from ..backends.redis.breaker import RedisUnavailable
+from ..backends.redis.client import RedisClient, redis_client
+from ..capture.delivery import publish
+from ..contracts import registry
+from ..contracts.model_contract import ModelContract
+from ..freshness.database import Database
 from ..models import Outbox
 from ..monitoring import statistics
+from ..planning.changes import Change
+from ..planning.dependency_keys import DEPENDENCY_KEY_BYTES, ERASE, purge_key
+from ..planning.tables import table_name
 from ..reads import codec
-from ..stores.breaker import RedisUnavailable
-from ..stores.database import Database
-from ..stores.link import Link, link
-from ..stores.transactions import Transaction
-from ..writes.delivery import publish
 from . import keyspace
 from .arguments import find_erased
 from .databases import OperationFailed, on_each
 
 #: An entry's names lie within this many bytes of its start.
-_HEADER = 64 + codec.MAX_NAMES * NAME_BYTES
+_HEADER = 64 + codec.MAX_DEPENDENCY_KEYS * DEPENDENCY_KEY_BYTES
 _PAGE = 500
 
 
@@ -35,25 +36,25 @@ def erase(tenant: object = None, model: type[Model] | str | None = None, pk: obj
     tables = _tables_of(row_model) if row_model else set()
     names: set[bytes] = set()
 
-    def forget(database: Database, transaction: Transaction) -> None:
+    def forget(database: Database, state: ConnectionState) -> None:
         if row_model:
             watches = database.catalog.watches
-            own = {watch.name() for table in tables for watch in watches.get(table, ())}
+            own = {watch.key() for table in tables for watch in watches.get(table, ())}
         else:
             # A SHARED entry may hold a tenant's data too, and a schema's entries are all SHARED.
-            own = {purge_name(tenant=tenant_id), purge_name(tenant=None)}
+            own = {purge_key(tenant=tenant_id), purge_key(tenant=None)}
         names.update(own)
-        publish(transaction, Change.of_names("ERASE", ERASE, *own))
-        if not transaction.is_open:
-            database.drain(transaction)  # Delivered rows can be widened at no cost to others.
-        _widen_outbox(transaction)
+        publish(state, Change.of_keys("ERASE", ERASE, *own))
+        if not state.is_open:
+            database.drain(state)  # Delivered rows can be widened at no cost to others.
+        _widen_outbox(state)
 
     on_each(forget)
     if row_model:
         statistics.erase_keys(_keyed_by(tables))
     else:
         statistics.erase_tenant(tenant_id)
-    redis = link()
+    redis = redis_client()
     try:
         return _delete_entries(redis, names) if redis else 0
     except RedisUnavailable as error:
@@ -85,11 +86,11 @@ def _keyed_by(tables: set[str]) -> list[str]:
     return found
 
 
-def _widen_outbox(transaction: Transaction) -> None:
+def _widen_outbox(state: ConnectionState) -> None:
     """Replace the values in outbox rows with "the whole table", which loses no invalidation."""
-    rows = Outbox.objects.using(transaction.connection.alias)
+    rows = Outbox.objects.using(state.connection.alias)
     remaining = rows.order_by("mark").values_list("mark", "payload")
-    with transaction:
+    with state.untracked():
         page = list(remaining[:_PAGE])
         while page:
             marks: dict[str, list[int]] = {}
@@ -111,7 +112,7 @@ def _widened(payload: str) -> str | None:
     return Change(change.table, change.verb, changed=change.changed, names=change.names).encode()
 
 
-def _delete_entries(redis: Link, names: set[bytes]) -> int:
+def _delete_entries(redis: RedisClient, names: set[bytes]) -> int:
     """Under any database identity: a server that restarted has left entries under its last one."""
     deleted, prefix = 0, f"{redis.key_prefix}cc:".encode()
     for batch in keyspace.scan(redis, prefix):
@@ -121,7 +122,8 @@ def _delete_entries(redis: Link, names: set[bytes]) -> int:
             ("UNLINK", key)
             for key, header in zip(keys, headers, strict=True)
             # What can't be looked into may hold anything.
-            if not isinstance(header, bytes) or not names.isdisjoint(codec.names_in(header))
+            if not isinstance(header, bytes)
+            or not names.isdisjoint(codec.dependency_keys_in(header))
         ]
         deleted += sum(keyspace.send(redis, doomed))
     return deleted

@@ -7,15 +7,15 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from ..stores.follower import Follower
-from ..stores.ledger import new_owner
-from ..stores.link import Link
+from ..backends.redis.client import RedisClient
+from ..backends.redis.ledger import new_owner
+from ..freshness.follower import Follower
 
 #: Keys per round trip, few enough to answer well within ``REDIS_TIMEOUT``.
 BATCH = 100
 
 
-def scan(link: Link, prefix: bytes) -> Iterator[list[bytes]]:
+def scan(link: RedisClient, prefix: bytes) -> Iterator[list[bytes]]:
     """The keys with a prefix, in batches. A key may come twice."""
     pattern = re.sub(rb"[][*?\\]", rb"\\\g<0>", prefix) + b"*"
     keys = link.breaker.call(lambda: link.client.scan_iter(match=pattern, count=1_000))
@@ -23,7 +23,9 @@ def scan(link: Link, prefix: bytes) -> Iterator[list[bytes]]:
         yield batch
 
 
-def send(link: Link, commands: Sequence[tuple[Any, ...]], *, strict: bool = True) -> list[Any]:
+def send(
+    link: RedisClient, commands: Sequence[tuple[Any, ...]], *, strict: bool = True
+) -> list[Any]:
     """Run commands in one round trip. Unless ``strict``, a refused command gives its error."""
 
     def run() -> list[Any]:
@@ -42,8 +44,8 @@ def valid_entries(
     valid, start = {}, 0
     while batch := keys[start : start + BATCH]:
         # A lease of no length is none: nobody is going to load what is missing.
-        tick, found = follower.fetch(batch, new_owner(), 0, lasting) or (0, [])
-        if not tick:
+        sequence, found = follower.fetch(batch, new_owner(), 0, lasting) or (0, [])
+        if not sequence:
             return None
         for key, (reply, _) in zip(batch, found, strict=False):
             if isinstance(reply, bytes):

@@ -14,19 +14,19 @@ from functools import cache
 from django import db
 
 from .. import clock
+from ..backends.connection_state import ConnectionState
+from ..backends.memory import Entry
+from ..backends.redis.breaker import RedisUnavailable
+from ..backends.redis.client import redis_client
+from ..backends.redis.ledger import Ledger
 from ..conf import on_reset
-from ..context import next_ticket
-from ..declarations import registry
-from ..declarations.terms import Contract
-from ..reads.access import Access
-from ..reads.binding import ON, SHADOW
-from ..stores.breaker import RedisUnavailable
-from ..stores.catalog import MAX_AGE
-from ..stores.database import Database
-from ..stores.ledger import Ledger
-from ..stores.link import link
-from ..stores.memory import Entry
-from ..stores.transactions import Transaction
+from ..context import next_sequence
+from ..contracts import registry
+from ..contracts.contract import Contract
+from ..freshness.catalog import MAX_AGE
+from ..freshness.database import Database
+from ..reads.bound_contract import ON, SHADOW
+from ..reads.scoped_cache import ScopedCache
 from . import keyspace, sampling
 from .databases import on_each
 from .reloading import EVEN_IF_IN_MEMORY, reload, report
@@ -76,14 +76,14 @@ def note_hot_entries(**kwargs: object) -> None:
     look.due = clock.now() + LOOK_SECONDS
     listed: defaultdict[tuple[Ledger, Contract], list[bytes]] = defaultdict(list)
     own = []
-    for access, transaction, specimens in _by_tenant(_hot_specimens(look)):
-        if transaction.is_open:
+    for scoped_cache, state, specimens in _by_tenant(_hot_specimens(look)):
+        if state.is_open:
             continue
-        contract, ledger = access.binding.contract, access.follower.ledger
-        if ledger and access.follower.stamp.position and contract.may_store_keys:
-            listed[ledger, contract] += [access.redis_key(each.key_id) for each in specimens]
+        contract, ledger = scoped_cache.bound.contract, scoped_cache.follower.ledger
+        if ledger and scoped_cache.follower.stamp.position and contract.may_store_keys:
+            listed[ledger, contract] += [scoped_cache.redis_key(each.key_id) for each in specimens]
         else:
-            own += [each for each in specimens if _needs_reloading(each, access)]
+            own += [each for each in specimens if _needs_reloading(each, scoped_cache)]
     with suppress(RedisUnavailable):
         for (ledger, contract), keys in listed.items():
             _list(ledger, contract, keys)
@@ -92,23 +92,23 @@ def note_hot_entries(**kwargs: object) -> None:
 
 def _by_tenant(
     specimens: Iterable[Specimen],
-) -> Iterator[tuple[Access, Transaction, list[Specimen]]]:
+) -> Iterator[tuple[ScopedCache, ConnectionState, list[Specimen]]]:
     """Each contract's and tenant's, without those that this process doesn't cache."""
     groups: defaultdict[tuple[Contract, object], list[Specimen]] = defaultdict(list)
     for specimen in specimens:
         groups[specimen.contract, specimen.tenant].append(specimen)
     for group in groups.values():
-        access, transaction = group[0].open()
-        ours = [each for each in group if each.belongs_to(access)]
-        if ours and access.mode in (ON, SHADOW):
-            yield access, transaction, ours
+        scoped_cache, state = group[0].open()
+        ours = [each for each in group if each.belongs_to(scoped_cache)]
+        if ours and scoped_cache.mode in (ON, SHADOW):
+            yield scoped_cache, state, ours
 
 
-def _needs_reloading(specimen: Specimen, access: Access) -> bool:
+def _needs_reloading(specimen: Specimen, scoped_cache: ScopedCache) -> bool:
     entry = specimen.found
     assert isinstance(entry, Entry)
     is_ending = clock.now() + _lead(specimen.contract) >= entry.refresh_at
-    return is_ending or not specimen.is_served(access)
+    return is_ending or not specimen.is_served(scoped_cache)
 
 
 def _hot_specimens(look: _Look) -> list[Specimen]:
@@ -138,22 +138,22 @@ def _list(ledger: Ledger, contract: Contract, keys: list[bytes]) -> None:
         ("ZREMRANGEBYRANK", name, 0, -MAX_HOT - 1),
     ]
     # A full Redis refuses this, which costs a miss and is no reason to open the breaker.
-    keyspace.send(ledger.link, commands, strict=False)
+    keyspace.send(ledger.redis, commands, strict=False)
 
 
 def refresh(time_limit: float = float("inf")) -> int:
     """Reload the listed entries that have changed or will soon expire. Returns how many."""
     deadline = clock.now() + time_limit
 
-    def refresh_database(database: Database, transaction: Transaction) -> int:
+    def refresh_database(database: Database, state: ConnectionState) -> int:
         count = 0
-        database.prove(transaction, next_ticket(), MAX_AGE)
+        database.prove(state, next_sequence(), MAX_AGE)
         with suppress(RedisUnavailable):
             for contract in contracts().values():
                 count += _reload(_due(database, contract), deadline)
         return count
 
-    return sum(on_each(refresh_database).values()) if link() and contracts() else 0
+    return sum(on_each(refresh_database).values()) if redis_client() and contracts() else 0
 
 
 def _due(database: Database, contract: Contract) -> list[Specimen]:
@@ -161,12 +161,12 @@ def _due(database: Database, contract: Contract) -> list[Specimen]:
     if ledger is None:
         return []
     command = ("ZRANGE", _list_key(ledger, contract), _redis_time(ledger), "+inf", "BYSCORE")
-    [hot] = keyspace.send(ledger.link, [command], strict=False)
+    [hot] = keyspace.send(ledger.redis, [command], strict=False)
     hot = [key for key in hot if key.startswith(ledger.entry_prefix)] if type(hot) is list else []
     fine = keyspace.valid_entries(database.follower, hot, _lead(contract))
     # An invalidated entry stays until it expires, and still knows its key.
     keys = [] if fine is None else [key for key in hot if key not in fine]
-    blobs = keyspace.send(ledger.link, [("GET", key) for key in keys], strict=False)
+    blobs = keyspace.send(ledger.redis, [("GET", key) for key in keys], strict=False)
     found = (sampling.from_blob(contract, *pair) for pair in zip(keys, blobs, strict=True))
     return [specimen for specimen in found if specimen]
 

@@ -8,11 +8,11 @@ from math import inf
 
 from django import db
 
+from .. import tallies
 from ..context import detached
-from ..declarations.plans import Key
-from ..declarations.terms import Contract
+from ..contracts.contract import Contract
+from ..planning.plans import Key
 from ..reads.reader import reader_for
-from ..stores import counters
 
 logger = logging.getLogger("django_cachecontract")
 
@@ -42,7 +42,7 @@ def reload(
 
 def report(contract: Contract, errors: Sequence[Exception]) -> None:
     if errors:
-        counters.of(contract.label).events["refresh_failed"] += len(errors)
+        tallies.of(contract.label).events["refresh_failed"] += len(errors)
         # Their messages may hold keys.
         kinds = ", ".join(sorted({type(error).__name__ for error in errors}))
         logger.warning("%s: %d key(s) weren't loaded: %s.", contract.label, len(errors), kinds)

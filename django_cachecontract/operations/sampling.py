@@ -8,17 +8,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import clock
+from ..backends.connection_state import ConnectionState
+from ..backends.memory import Entry, memory
 from ..context import detached
-from ..declarations import registry
-from ..declarations.model_terms import ModelContract
-from ..declarations.plans import Key
-from ..declarations.terms import Contract
+from ..contracts import registry
+from ..contracts.contract import Contract
+from ..contracts.model_contract import ModelContract
+from ..freshness.database import Database
+from ..planning.plans import Key
 from ..reads import codec
-from ..reads.access import Access
 from ..reads.reader import reader_for
-from ..stores.database import Database
-from ..stores.memory import Entry, memory
-from ..stores.transactions import Transaction
+from ..reads.scoped_cache import ScopedCache
 from . import keyspace
 
 #: Of its own, so that a program's seeded sequence isn't disturbed.
@@ -43,22 +43,25 @@ class Specimen:
     def key_id(self) -> Key:
         return self.contract.identify((self.key,))[1]
 
-    def open(self) -> tuple[Access, Transaction]:
+    def open(self) -> tuple[ScopedCache, ConnectionState]:
         with detached(self.tenant):
             return reader_for(self.contract).access()
 
-    def belongs_to(self, access: Access) -> bool:
+    def belongs_to(self, scoped_cache: ScopedCache) -> bool:
         """False for the entry of another release, database or schema, which can't be judged."""
         if isinstance(self.found, Entry):
-            return access.shelved(self.key_id) is self.found
-        return bool(access.follower.ledger) and access.redis_key(self.key_id) == self.found[0]
+            return scoped_cache.in_memory(self.key_id) is self.found
+        return (
+            bool(scoped_cache.follower.ledger)
+            and scoped_cache.redis_key(self.key_id) == self.found[0]
+        )
 
-    def is_served(self, access: Access) -> bool:
+    def is_served(self, scoped_cache: ScopedCache) -> bool:
         """Whether it has outlived every change that this process has heard of."""
         if isinstance(self.found, Entry):
-            return clock.now() < self.found.expires and access.holds(self.found)
+            return clock.now() < self.found.expires and scoped_cache.holds(self.found)
         key, blob = self.found
-        return keyspace.valid_entries(access.follower, [key]) == {key: blob}
+        return keyspace.valid_entries(scoped_cache.follower, [key]) == {key: blob}
 
 
 def from_blob(contract: Contract, key: bytes, blob: object) -> Specimen | None:
@@ -71,10 +74,10 @@ def from_blob(contract: Contract, key: bytes, blob: object) -> Specimen | None:
 
 def in_memory(labels: Collection[str]) -> Iterator[tuple[object, Entry]]:
     """These contracts' entries, each with its tenant as text."""
-    shelf: Any
-    for shelf, entry in memory().entries():
+    partition: Any
+    for partition, entry in memory().entries():
         if entry.label in labels:
-            yield shelf[1], entry
+            yield partition[1], entry
 
 
 def from_entry(tenant: object, entry: Entry) -> Specimen:
@@ -101,7 +104,7 @@ def sample_redis(database: Database, labels: Collection[str], size: int) -> Iter
     prefix = follower.ledger.entry_prefix
     chosen: dict[str, list[bytes]] = {label: [] for label in labels}
     met = dict.fromkeys(labels, 0)
-    for batch in keyspace.scan(follower.ledger.link, prefix):
+    for batch in keyspace.scan(follower.ledger.redis, prefix):
         for key in batch:
             label = key.removeprefix(prefix).rpartition(b":")[0].decode(errors="replace")
             if label in chosen:

@@ -13,17 +13,17 @@ from django.db import router
 from django.db.models import QuerySet
 
 from .. import clock
-from ..context import detached, next_ticket
-from ..declarations.model_terms import ModelContract
-from ..declarations.plans import Key, rows_of
-from ..declarations.tables import table_name
+from ..backends.connection_state import ConnectionState
+from ..backends.redis.client import redis_client
+from ..context import detached, next_sequence
+from ..contracts.model_contract import ModelContract
 from ..exceptions import InvalidKey
-from ..reads.binding import ON, SHADOW
+from ..freshness.catalog import LISTING_DELAY
+from ..freshness.database import Database
+from ..planning.plans import Key, rows_of
+from ..planning.tables import table_name
+from ..reads.bound_contract import ON, SHADOW
 from ..reads.reader import reader_for
-from ..stores.catalog import LISTING_DELAY
-from ..stores.database import Database
-from ..stores.link import link
-from ..stores.transactions import Transaction
 from . import keyspace
 from .arguments import ContractReference, find_contracts, find_tenant
 from .databases import OperationFailed, on_each
@@ -39,7 +39,7 @@ _PAGE_ROWS, _REMEMBERED_KEYS = 2_000, 100_000
 
 def chosen(contract: ContractReference | None, tenant: object = None) -> list[ModelContract]:
     """The contract that is named, or else all that can be warmed for this tenant."""
-    if link() is None:
+    if redis_client() is None:
         raise OperationFailed("Warming fills Redis, and CACHECONTRACT['CACHE'] isn't django-redis.")
     named = find_contracts(contract)
     find_tenant(tenant, named[0] if contract is not None else None)
@@ -95,8 +95,8 @@ def sources(contract: ModelContract, tenant: object = None) -> list[QuerySet[Any
     if tenant_id is not None or not (router.routers and contract.scoped):
         return [rows.using(home)]
 
-    def has_table(database: Database, transaction: Transaction) -> bool:
-        names = transaction.connection.introspection.table_names(include_views=True)
+    def has_table(database: Database, state: ConnectionState) -> bool:
+        names = state.connection.introspection.table_names(include_views=True)
         return table_name(contract.model._meta.db_table) in map(table_name, names)
 
     # A router may give each tenant a database.
@@ -132,16 +132,16 @@ def _missing(contract: ModelContract, tenant_id: object, keys: list[Key]) -> lis
     """The keys that Redis lacks. None for a tenant that a switch keeps away from the cache."""
     for _ in range(3):
         with detached(tenant_id):
-            access, transaction = reader_for(contract).access()
-        if access.mode in ("disabled", "canary"):
+            scoped_cache, state = reader_for(contract).access()
+        if scoped_cache.mode in ("disabled", "canary"):
             return None
-        database = access.binding.database
-        if access.mode in (ON, SHADOW):
-            database.prove(transaction, next_ticket(), contract.max_stale)
-            wanted = {access.redis_key(contract.identify((key,))[1]): key for key in keys}
-            if (held := keyspace.valid_entries(access.follower, list(wanted))) is not None:
+        database = scoped_cache.bound.database
+        if scoped_cache.mode in (ON, SHADOW):
+            database.prove(state, next_sequence(), contract.max_stale)
+            wanted = {scoped_cache.redis_key(contract.identify((key,))[1]): key for key in keys}
+            if (held := keyspace.valid_entries(scoped_cache.follower, list(wanted))) is not None:
                 return [key for name, key in wanted.items() if name not in held]
         clock.sleep(LISTING_DELAY)  # A contract that was listed just now caches after this.
-        database.refresh(transaction, 0)
-    why = "Redis is out of reach" if access.mode in (ON, SHADOW) else access.mode
+        database.refresh(state, 0)
+    why = "Redis is out of reach" if scoped_cache.mode in (ON, SHADOW) else scoped_cache.mode
     raise OperationFailed(f"{contract.label} can't be warmed: {why}.")

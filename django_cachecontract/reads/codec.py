@@ -17,12 +17,12 @@ from typing import Any
 
 from django.utils.crypto import salted_hmac
 
+from ..backends.redis.ledger import split_keys
 from ..conf import on_reset
-from ..declarations.changes import NAME_BYTES
-from ..stores.ledger import split_names
+from ..planning.dependency_keys import DEPENDENCY_KEY_BYTES
 
 FORMAT = "1"
-MAX_NAMES = 2_000
+MAX_DEPENDENCY_KEYS = 2_000
 _POSITION, _SIGNATURE = 12, 16
 
 
@@ -52,9 +52,9 @@ def seal(key: bytes, position: bytes, names: Sequence[bytes], body: bytes) -> by
     return header + digest(key + header + body) + body
 
 
-def names_in(blob: bytes) -> list[bytes]:
+def dependency_keys_in(blob: bytes) -> list[bytes]:
     count = int.from_bytes(blob[_POSITION : _POSITION + 2])
-    return split_names(blob[_POSITION + 2 : _POSITION + 2 + count * NAME_BYTES])
+    return split_keys(blob[_POSITION + 2 : _POSITION + 2 + count * DEPENDENCY_KEY_BYTES])
 
 
 def unseal(key: bytes, blob: bytes) -> tuple[list[bytes], Any, float] | None:
@@ -70,8 +70,8 @@ def unseal_origin(key: bytes, blob: bytes) -> tuple[list[bytes], Any, Any] | Non
 
 
 def _open(key: bytes, blob: bytes) -> tuple[list[bytes], Any, float, Any] | None:
-    names = names_in(blob)
-    end = _POSITION + 2 + len(names) * NAME_BYTES
+    names = dependency_keys_in(blob)
+    end = _POSITION + 2 + len(names) * DEPENDENCY_KEY_BYTES
     body = blob[end + _SIGNATURE :]
     if not compare_digest(blob[end : end + _SIGNATURE], digest(key + blob[:end] + body)):
         return None

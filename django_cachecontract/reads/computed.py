@@ -16,13 +16,13 @@ from django.db import connections
 from django.db.models import BooleanField, Model
 from django.db.models.expressions import RawSQL
 
-from ..declarations.plans import Key, QueryPlan, rows_of
-from ..declarations.tables import tables_read
-from ..declarations.terms import Contract
+from ..backends.connection_state import ConnectionState
+from ..backends.memory import Entry
+from ..compat.models import Snapshot, mark_as_copy
+from ..contracts.contract import Contract
 from ..exceptions import UndeclaredDependency
-from ..internals.models import Snapshot, mark_as_copy
-from ..stores.memory import Entry
-from ..stores.transactions import Transaction
+from ..planning.plans import Key, QueryPlan, rows_of
+from ..planning.tables import tables_read
 from .instances import IMMUTABLE
 from .sources import Loaded, Request, Source, ambient_manager
 
@@ -40,13 +40,13 @@ class Computation:
         self.contract = source.plan.contract
         self.request = request
         self.dependencies = source.plan.dependencies
-        self.names: dict[bytes, None] = {}
+        self.dependency_keys: dict[bytes, None] = {}
         self.unfit: str | None = None
         self.expires = float("inf")
 
     def __call__(self, execute: Any, sql: Any, params: Any, many: bool, context: Any) -> Any:
         connection = context["connection"]
-        if computing.get() is self and not Transaction.of(connection).internal:
+        if computing.get() is self and not ConnectionState.of(connection).internal:
             self._check(str(sql), connection.alias)
         return execute(sql, params, many, context)
 
@@ -79,7 +79,7 @@ class Computation:
             self.unfit = "looser bound"
 
     def inherit(self, entry: Entry, unfit: str | None) -> None:
-        self.names.update(dict.fromkeys(entry.names))
+        self.dependency_keys.update(dict.fromkeys(entry.dependency_keys))
         self.expires = min(self.expires, entry.expires)
         self.unfit = self.unfit or unfit
 
@@ -103,7 +103,10 @@ class ComputedSource(Source):
             # Pickling runs lazy querysets, so it is watched too.
             raw = self._pickle(self.compute(request, key))
         parameters = self.plan.parameters(request.connection, request.tenant, key)
-        names = [*self.linked_names(request.connection, parameters, ()), *computation.names]
+        names = [
+            *self.linked_keys(request.connection, parameters, ()),
+            *computation.dependency_keys,
+        ]
         return Loaded(raw, names, computation.unfit, computation.expires)
 
     def _pickle(self, value: object) -> bytes:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from ..declarations.terms import Contract
+from ..contracts.contract import Contract
 
 
 @dataclass(frozen=True, kw_only=True)

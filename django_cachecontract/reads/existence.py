@@ -22,11 +22,11 @@ from django.db.transaction import atomic
 from rbloom import Bloom
 
 from .. import clock
-from ..declarations.changes import canonical
-from ..declarations.plans import QueryPlan
-from ..internals.queries import Compiled
+from ..compat.queries import Compiled
+from ..planning.dependency_keys import canonical
+from ..planning.plans import QueryPlan
+from .batch import BatchRead, KeyLookup
 from .loading import may_hold_unseen_writes, moment_of_load
-from .wanted import Reading, Wanted
 
 logger = logging.getLogger("django_cachecontract")
 
@@ -44,7 +44,7 @@ MAX_BYTES, MAX_TENANTS = 16 * 2**20, 10_000
 
 class Filter(NamedTuple):
     digests: Bloom
-    tick: int
+    sequence: int
     expires: float
 
 
@@ -72,53 +72,60 @@ class Filters:
         return self.demands.setdefault(whose, Demand(0, MISSES_BEFORE_BUILDING))
 
 
-def _whose(reading: Reading) -> Hashable:
-    return reading.access.shelf_name, reading.access.vary  # Row security may depend on either.
+def _whose(batch: BatchRead) -> Hashable:
+    return (
+        batch.scoped_cache.partition_name,
+        batch.scoped_cache.vary,
+    )  # Row security may depend on either.
 
 
 def _digest(stored_key: Iterable[object]) -> int:
     return hash(tuple(map(canonical, stored_key)))
 
 
-def deny_absent(reading: Reading, wanted: list[Wanted]) -> None:
-    filters, plan = reading.binding.filters, reading.binding.plan
-    found = filters.built.get(_whose(reading)) if filters else None
-    if filters is None or found is None or not reading.prove():
+def deny_absent(batch: BatchRead, wanted: list[KeyLookup]) -> None:
+    filters, plan = batch.bound.filters, batch.bound.plan
+    found = filters.built.get(_whose(batch)) if filters else None
+    if filters is None or found is None or not batch.prove():
         return
     for each in wanted:
-        parameters = plan.parameters(reading.request.connection, reading.access.tenant, each.key)
+        parameters = plan.parameters(batch.request.connection, batch.scoped_cache.tenant, each.key)
         if _digest(parameters[1:]) in found.digests:
             continue
-        entry = reading.new_entry(
-            each, (), reading.names_of(each), tick=found.tick, proof=clock.NEVER
+        entry = batch.new_entry(
+            each,
+            (),
+            batch.dependency_keys_of(each),
+            sequence=found.sequence,
+            fresh_as_of=clock.NEVER,
         )
         entry.refresh_at = entry.expires = found.expires
-        if reading.is_usable(entry):
-            reading.events["filtered"] += 1
-            reading.answer(each, entry, "process")
+        if batch.is_usable(entry):
+            batch.events["filtered"] += 1
+            batch.answer(each, entry, "process")
         else:
-            filters.demand(_whose(reading)).unanswered += 1
+            filters.demand(_whose(batch)).unanswered += 1
 
 
-def note_absent(reading: Reading, count: int) -> None:
+def note_absent(batch: BatchRead, count: int) -> None:
     """Build a filter once enough loads have found nothing."""
-    binding, plan, whose = reading.binding, reading.binding.plan, _whose(reading)
+    bound, plan, whose = batch.bound, batch.bound.plan, _whose(batch)
     # Where two spellings are one key, or a join decides, the keys' own names prove nothing.
     if not isinstance(plan, QueryPlan) or not plan.keys_have_one_spelling:
         return
     if any(not link.only_selected for link in plan.dependencies.linked):
         return
-    filters = binding.filters = binding.filters or Filters()
+    filters = bound.filters = bound.filters or Filters()
     demand = filters.demand(whose)
     if whose not in filters.built:
         demand.unanswered += count
-    if demand.unanswered < demand.threshold or not _sees_only_commits(reading):
+    if demand.unanswered < demand.threshold or not _sees_only_commits(batch):
         return
     if filters.building.acquire(blocking=False):
         try:
             demand.unanswered, demand.threshold = 0, MISSES_BEFORE_RETRYING
             filters.built.pop(whose, None)
-            if built := _build(reading, plan):
+            if built := _build(batch, plan):
                 filters.built[whose], count = built
                 demand.unanswered = 0
                 demand.threshold = max(MISSES_BEFORE_BUILDING, count // KEYS_PER_MISS)
@@ -126,46 +133,46 @@ def note_absent(reading: Reading, count: int) -> None:
             filters.building.release()
 
 
-def _sees_only_commits(reading: Reading) -> bool:
+def _sees_only_commits(batch: BatchRead) -> bool:
     """Whether the keys that this connection reads are fit for other readers."""
-    transaction = reading.transaction
-    tables = {watch.table for watch in reading.binding.plan.watches}
-    if transaction.by_hand:  # Django would commit it, in place of making a savepoint.
+    state = batch.state
+    tables = {watch.table for watch in batch.bound.plan.watches}
+    if state.by_hand:  # Django would commit it, in place of making a savepoint.
         return False
-    if any(pending.change.table in tables for pending in transaction.pending):
+    if any(pending.change.table in tables for pending in state.pending):
         return False
-    return not may_hold_unseen_writes(reading)
+    return not may_hold_unseen_writes(batch)
 
 
-def _build(reading: Reading, plan: QueryPlan) -> tuple[Filter, int] | None:
+def _build(batch: BatchRead, plan: QueryPlan) -> tuple[Filter, int] | None:
     """The filter, and how many keys it holds."""
-    contract, connection = plan.contract, reading.request.connection
-    stamp, started = moment_of_load(reading)
+    contract, connection = plan.contract, batch.request.connection
+    stamp, started = moment_of_load(batch)
     try:
         # The read already has its answer, and must not lose it to a statement timeout.
-        with atomic(connection.alias) if reading.transaction.is_open else nullcontext():
-            digests = _read_keys(reading, plan)
+        with atomic(connection.alias) if batch.state.is_open else nullcontext():
+            digests = _read_keys(batch, plan)
     except db.Error as error:
         if connection.needs_rollback:
             raise
-        reading.events["filter_failures"] += 1
+        batch.events["filter_failures"] += 1
         logger.warning("%s has no existence filter: %s.", contract.label, type(error).__name__)
         return None
-    reading.events["filter_builds"] += 1
+    batch.events["filter_builds"] += 1
     if stamp is None or len(digests) > MAX_KEYS:
         return None
     bloom = Bloom(max(len(digests), 1_000), FALSE_POSITIVE_RATE)
     bloom.update(digests)
-    return Filter(bloom, stamp.tick, started + contract.ttl), len(digests)
+    return Filter(bloom, stamp.sequence, started + contract.ttl), len(digests)
 
 
-def _read_keys(reading: Reading, plan: QueryPlan) -> array[int]:
+def _read_keys(batch: BatchRead, plan: QueryPlan) -> array[int]:
     """As digests, since a million rows as Python objects would dwarf ``PROCESS_MEMORY``."""
-    contract, connection = plan.contract, reading.request.connection
+    contract, connection = plan.contract, batch.request.connection
     # Neither the manager nor the condition: what they let through can change with no write.
     rows: QuerySet[Any] = QuerySet(contract.model).order_by()
     if contract.scoped:
-        rows = rows.filter(Q((contract.tenant_lookup, reading.access.tenant)))
+        rows = rows.filter(Q((contract.tenant_lookup, batch.scoped_cache.tenant)))
     columns = rows.values_list(*[part.field.attname for part in contract.key_fields])
     sql, digests = Compiled(columns[: MAX_KEYS + 1], connection).sql, array("q")
     with connection.cursor() as cursor:

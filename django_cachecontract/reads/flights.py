@@ -6,8 +6,8 @@ import threading
 from collections.abc import Hashable
 
 from .. import clock
+from ..backends.memory import Entry
 from ..conf import on_reset
-from ..stores.memory import Entry
 
 _flights: dict[Hashable, Flight] = {}
 on_reset(_flights.clear)

@@ -7,7 +7,7 @@ from sys import getsizeof
 from typing import Any
 from uuid import UUID
 
-from ..stores.memory import Entry
+from ..backends.memory import Entry
 from .instances import IMMUTABLE, Layout
 from .sources import RowSource, Source
 
@@ -19,7 +19,12 @@ _FLAT = IMMUTABLE - {UUID}
 
 
 def footprint(entry: Entry, source: Source, vary: tuple[str, ...]) -> int:
-    size = _ENTRY + len(entry.names) * _NAME + _size_of(entry.key + vary) + _size_of(entry.raw)
+    size = (
+        _ENTRY
+        + len(entry.dependency_keys) * _NAME
+        + _size_of(entry.key + vary)
+        + _size_of(entry.raw)
+    )
     if isinstance(source, RowSource):
         size += len(entry.raw) * _size_of_template(source.layout)
     elif not isinstance(entry.copy, partial):

@@ -12,8 +12,8 @@ from uuid import UUID
 from django.db.models import Model
 from django.db.models.signals import post_init, pre_init
 
-from ..internals.models import CopyState, builds_plainly, mark_as_copy, track_copies
-from ..internals.queries import Compiled, Selection
+from ..compat.models import CopyState, builds_plainly, mark_as_copy, track_copies
+from ..compat.queries import Compiled, Selection
 
 IMMUTABLE = frozenset(
     {type(None), bool, int, float, str, bytes, Decimal, UUID, date, datetime, time, timedelta}
@@ -43,7 +43,7 @@ class Layout:
         self.is_plain = builds_plainly(self.model)
 
 
-class Template:
+class RowPrototype:
     """One row, ready to be copied."""
 
     __slots__ = ("fresh", "layout", "related", "row", "values")
@@ -61,8 +61,8 @@ class Template:
                 n for n, v in values.items() if n in layout.custom or type(v) not in IMMUTABLE
             ]
             values.update(dict.fromkeys(self.fresh))
-        self.related: Sequence[tuple[Any, Template | None]] = tuple(
-            (related.attach, None if row[related.pk_place] is None else Template(related, row))
+        self.related: Sequence[tuple[Any, RowPrototype | None]] = tuple(
+            (related.attach, None if row[related.pk_place] is None else RowPrototype(related, row))
             for related in layout.related
         )
 
@@ -104,5 +104,5 @@ class Template:
         return instance
 
 
-def list_copier(templates: list[Template]) -> Callable[[], list[Model]]:
-    return lambda: [template.copy() for template in templates]
+def list_copier(prototypes: list[RowPrototype]) -> Callable[[], list[Model]]:
+    return lambda: [prototype.copy() for prototype in prototypes]

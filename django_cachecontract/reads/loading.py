@@ -9,15 +9,15 @@ from time import perf_counter
 from django.core.exceptions import MultipleObjectsReturned, ObjectDoesNotExist
 
 from .. import clock
+from ..backends.connection_state import Sight, Stamp
+from ..backends.memory import Entry
 from ..conf import config
-from ..declarations.changes import EVERYTHING
 from ..exceptions import InvalidKey, ListTooLong, TenantRequired, UndeclaredDependency
-from ..stores.memory import Entry
-from ..stores.transactions import Sight, Stamp
+from ..planning.dependency_keys import EVERYTHING
 from . import codec
-from .binding import Workload
+from .batch import BatchRead, KeyLookup
+from .bound_contract import Workload
 from .sources import Loaded
-from .wanted import Reading, Wanted
 
 #: Each process adds at most this many misses to Redis, per contract and ``negative_ttl``.
 MAX_SHARED_NEGATIVES = 10_000
@@ -30,146 +30,151 @@ _NOT_FAILURES = (
 _under_way: ContextVar[tuple[Workload, ...]] = ContextVar("cachecontract_loading", default=())
 
 
-def load(reading: Reading, wanted: Sequence[Wanted], owner: int = 0) -> None:
+def load(batch: BatchRead, wanted: Sequence[KeyLookup], owner: int = 0) -> None:
     """Answer each from the database, and release the leases that ``owner`` holds on them."""
     blobs: list[tuple[bytes, bytes, int]] = []
-    workload, outer = reading.binding.workload, _under_way.get()
+    workload, outer = batch.bound.workload, _under_way.get()
     permits, permitted = workload.permits, False
     token = _under_way.set((*outer, workload))
     try:
         todo = list(wanted)
         # A loader that reads its own contract must not wait for the permit that it holds.
         if workload not in outer and not (permitted := permits.acquire(blocking=False)):
-            reading.events["throttled"] += 1
-            stale = reading.contract.stale_while_revalidate
-            todo = [w for w in todo if not reading.fall_back(w, may_be_stale=stale, reason="busy")]
+            batch.events["throttled"] += 1
+            stale = batch.contract.stale_while_revalidate
+            todo = [w for w in todo if not batch.fall_back(w, may_be_stale=stale, reason="busy")]
             # Past the deadline it loads all the same: no read fails for want of a permit.
             permitted = bool(todo) and permits.acquire(timeout=config().LOAD_WAIT)
             if todo and not permitted:
-                reading.events["wait_timeouts"] += len(todo)
+                batch.events["wait_timeouts"] += len(todo)
         if todo:
-            _load(reading, todo, blobs)
+            _load(batch, todo, blobs)
     finally:
         _under_way.reset(token)
         if permitted:
             permits.release()
-        share(reading, blobs, wanted, owner)
+        share(batch, blobs, wanted, owner)
 
 
 def share(
-    reading: Reading, blobs: list[tuple[bytes, bytes, int]], wanted: Sequence[Wanted], owner: int
+    batch: BatchRead, blobs: list[tuple[bytes, bytes, int]], wanted: Sequence[KeyLookup], owner: int
 ) -> None:
     leased = [each.redis_key for each in wanted if each.leased]
     for each in wanted:
         each.leased = False
-    if (blobs or leased) and (ledger := reading.follower.ledger):
-        ledger.store(blobs, leased, owner, reading.binding.counts.note_failed_stores)
+    if (blobs or leased) and (ledger := batch.follower.ledger):
+        ledger.store(blobs, leased, owner, batch.bound.counts.note_failed_stores)
 
 
-def _load(reading: Reading, wanted: list[Wanted], blobs: list[tuple[bytes, bytes, int]]) -> None:
-    binding, transaction = reading.binding, reading.transaction
+def _load(batch: BatchRead, wanted: list[KeyLookup], blobs: list[tuple[bytes, bytes, int]]) -> None:
+    bound, state = batch.bound, batch.state
     try:
-        binding.database.refresh_for_load(transaction)
-        stamp, started = moment_of_load(reading)
-        synced, proof = reading.follower.synced, reading.follower.proof
+        bound.database.refresh_for_load(state)
+        stamp, started = moment_of_load(batch)
+        synced, fresh_as_of = batch.follower.synced, batch.follower.fresh_as_of
         began = perf_counter()
-        results = binding.source.load(reading.request, [each.key for each in wanted])
+        results = bound.source.load(batch.request, [each.key for each in wanted])
     except _NOT_FAILURES:
         raise
     except Exception:
-        reading.events["load_errors"] += 1
-        allowed = reading.contract.stale_if_error
+        batch.events["load_errors"] += 1
+        allowed = batch.contract.stale_if_error
         # Hiding the error would let a transaction that it has aborted end without one.
-        if transaction.is_open and transaction.has_failed:
+        if state.is_open and state.has_failed:
             raise
-        if not all(reading.fall_back(w, may_be_stale=allowed, reason="error") for w in wanted):
+        if not all(batch.fall_back(w, may_be_stale=allowed, reason="error") for w in wanted):
             raise
         return
     seconds = perf_counter() - began
-    binding.workload.load_seconds = seconds
-    reading.events["loads"] += 1
-    reading.events["loaded_keys"] += len(wanted)
-    reading.events["load_micros"] += int(seconds * 1e6)
+    bound.workload.load_seconds = seconds
+    batch.events["loads"] += 1
+    batch.events["loaded_keys"] += len(wanted)
+    batch.events["load_micros"] += int(seconds * 1e6)
 
     unfit = None
-    if stamp is None or binding.database.follower is not reading.follower:
+    if stamp is None or bound.database.follower is not batch.follower:
         unfit = "old snapshot"
-    elif may_hold_unseen_writes(reading):
+    elif may_hold_unseen_writes(batch):
         unfit = "own write"
     for each, loaded in zip(wanted, results, strict=True):
         each.unfit = each.unfit or unfit or loaded.unfit
-        entry, body = _entry(reading, each, loaded, stamp, started, seconds)
+        entry, body = _entry(batch, each, loaded, stamp, started, seconds)
         if each.unfit:
-            reading.answer(each, entry, "bypass", each.unfit)
+            batch.answer(each, entry, "bypass", each.unfit)
             continue
-        if EVERYTHING in loaded.names:  # Computed from cached values, and no younger than they are.
-            entry.proof = min(started, proof)
+        if (
+            EVERYTHING in loaded.dependency_keys
+        ):  # Computed from cached values, and no younger than they are.
+            entry.fresh_as_of = min(started, fresh_as_of)
         if each.flight:
             each.flight.loaded, each.flight.synced = started, synced
-        if len(body) > reading.contract.max_bytes or len(entry.names) > codec.MAX_NAMES:
+        if (
+            len(body) > batch.contract.max_bytes
+            or len(entry.dependency_keys) > codec.MAX_DEPENDENCY_KEYS
+        ):
             each.reason = "too large"
         elif entry.expires > started:
-            reading.access.shelve(each.id, entry)
-            reading.events["stored"] += 1
-            reading.events["stored_bytes"] += len(body)
+            batch.scoped_cache.keep_in_memory(each.id, entry)
+            batch.events["stored"] += 1
+            batch.events["stored_bytes"] += len(body)
             left, position = int((entry.expires - clock.now()) * 1000), stamp and stamp.position
-            if position and each.redis_key and left > 0 and _has_room(reading, entry):
-                blob = codec.seal(each.redis_key, position, entry.names, body)
+            if position and each.redis_key and left > 0 and _has_room(batch, entry):
+                blob = codec.seal(each.redis_key, position, entry.dependency_keys, body)
                 blobs.append((each.redis_key, blob, left))
-        reading.answer(each, entry, "miss")
+        batch.answer(each, entry, "miss")
 
 
 def _entry(
-    reading: Reading,
-    wanted: Wanted,
+    batch: BatchRead,
+    wanted: KeyLookup,
     loaded: Loaded,
     stamp: Stamp | None,
     started: float,
     seconds: float,
 ) -> tuple[Entry, bytes]:
-    names = reading.names_of(wanted)
-    if loaded.names:
-        names = [*dict.fromkeys([*names, *loaded.names])]
-    if not reading.transaction.names.isdisjoint(names):
+    names = batch.dependency_keys_of(wanted)
+    if loaded.dependency_keys:
+        names = [*dict.fromkeys([*names, *loaded.dependency_keys])]
+    if not batch.state.dependency_keys.isdisjoint(names):
         wanted.unfit = "own write"
-    origin = reading.access.origin(wanted.key)
+    origin = batch.scoped_cache.origin(wanted.key)
     body = b"" if wanted.unfit else codec.serialise(loaded.raw, seconds, origin)
-    tick = stamp.tick if stamp else 0
-    entry = reading.new_entry(wanted, loaded.raw, names, tick=tick, proof=started)
-    reading.set_expiry(entry, min(started + reading.lifetime(entry), loaded.expires), seconds)
+    sequence = stamp.sequence if stamp else 0
+    entry = batch.new_entry(wanted, loaded.raw, names, sequence=sequence, fresh_as_of=started)
+    batch.set_expiry(entry, min(started + batch.lifetime(entry), loaded.expires), seconds)
     return entry, body
 
 
-def moment_of_load(reading: Reading) -> tuple[Stamp | None, float]:
+def moment_of_load(batch: BatchRead) -> tuple[Stamp | None, float]:
     """A stamp and a time, such that the next statement sees every commit before them."""
-    transaction = reading.transaction
-    stamp, now, began = reading.follower.stamp, clock.now(), transaction.began
-    if began is None or reading.binding.database.is_sandbox:  # Nobody else writes to a sandbox.
+    state = batch.state
+    stamp, now, began = batch.follower.stamp, clock.now(), state.began
+    if began is None or batch.bound.database.is_sandbox:  # Nobody else writes to a sandbox.
         return stamp, now
-    if began.stamp != stamp and transaction.sight() is Sight.LATEST:
+    if began.stamp != stamp and state.sight() is Sight.LATEST:
         return stamp, now
     return began.stamp, began.time
 
 
-def may_hold_unseen_writes(reading: Reading) -> bool:
+def may_hold_unseen_writes(batch: BatchRead) -> bool:
     """Whether a trigger or a procedure may have changed the rows, inside this very transaction."""
-    transaction = reading.transaction
-    if not (reading.contract.outside_writers and transaction.is_open):
+    state = batch.state
+    if not (batch.contract.outside_writers and state.is_open):
         return False
-    if reading.binding.database.is_sandbox:
+    if batch.bound.database.is_sandbox:
         return False
-    written = transaction.dialect.has_written(transaction.query)
-    return bool(transaction.pending) if written is None else written
+    written = state.dialect.has_written(state.query)
+    return bool(state.pending) if written is None else written
 
 
-def _has_room(reading: Reading, entry: Entry) -> bool:
+def _has_room(batch: BatchRead, entry: Entry) -> bool:
     if entry.raw != ():  # An empty list is as easily made up as a missing row.
         return True
-    workload, now = reading.binding.workload, clock.now()
+    workload, now = batch.bound.workload, clock.now()
     since, count = workload.negatives
-    if now - since > reading.contract.negative_ttl:
+    if now - since > batch.contract.negative_ttl:
         since, count = now, 0
     workload.negatives = (since, count + 1)
     if count >= MAX_SHARED_NEGATIVES:
-        reading.events["negatives_capped"] += 1
+        batch.events["negatives_capped"] += 1
     return count < MAX_SHARED_NEGATIVES

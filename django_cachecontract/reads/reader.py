@@ -15,21 +15,21 @@ from django import db
 from django.core.exceptions import SynchronousOnlyOperation
 from django.db import DEFAULT_DB_ALIAS, connections, router
 
+from .. import tallies
+from ..backends.connection_state import ConnectionState, schema_switching
+from ..backends.memory import Entry
 from ..conf import on_reset
 from ..context import LazyTenant, Scope, bypassing, current_scope, current_tenant
-from ..declarations.model_terms import ModelContract
-from ..declarations.plans import Key, Plan, QueryPlan
-from ..declarations.terms import Contract
+from ..contracts.contract import Contract
+from ..contracts.model_contract import ModelContract
 from ..exceptions import InvalidContract, InvalidKey, TenantRequired
-from ..stores import counters
-from ..stores.catalog import MAX_AGE
-from ..stores.database import Database
-from ..stores.memory import Entry
-from ..stores.transactions import Transaction, schema_switching
+from ..freshness.catalog import MAX_AGE
+from ..freshness.database import Database
+from ..planning.plans import Key, Plan, QueryPlan
 from . import events, lookup, vary
-from .access import CHUNK, Access
-from .binding import Binding, Workload
+from .bound_contract import BoundContract, Workload
 from .computed import ValueSource, computing
+from .scoped_cache import CHUNK, ScopedCache
 from .sources import Request, RowSource, Source
 
 Value = TypeVar("Value")
@@ -50,7 +50,7 @@ class Reader(Generic[Value]):
 
     def _forget(self) -> None:
         self._contract: Contract | None = None
-        self._bindings: LRUCache[tuple[str, str | None], Binding] = LRUCache(10_000)
+        self._bound: LRUCache[tuple[str, str | None], BoundContract] = LRUCache(10_000)
         self._sources: dict[Plan, tuple[Source, Workload]] = {}
 
     @property
@@ -66,8 +66,12 @@ class Reader(Generic[Value]):
         """The value for a key. A ``CachedRow`` raises ``DoesNotExist`` when there is none."""
         contract = self._contract or self.contract
         both = contract.identify(key)
-        access = self._known_access(contract, True)
-        entry = access.hit(both[1]) if access and access.get_ready(both[1], True) else None
+        scoped_cache = self._known_access(contract, True)
+        entry = (
+            scoped_cache.hit(both[1])
+            if scoped_cache and scoped_cache.get_ready(both[1], True)
+            else None
+        )
         if entry and not entry.absent:
             return entry.copy()  # type: ignore[no-any-return]
         return self._only({} if entry else self._read([both]))
@@ -108,22 +112,22 @@ class Reader(Generic[Value]):
         return list({both[1]: both for both in wanted}.values())
 
     def _get_many(self, wanted: list[tuple[Key, Key]]) -> dict[Any, Value]:
-        access = self._known_access(self.contract, True) if wanted else None
-        found, missing = access.hits(wanted, True) if access else ({}, wanted)
+        scoped_cache = self._known_access(self.contract, True) if wanted else None
+        found, missing = scoped_cache.hits(wanted, True) if scoped_cache else ({}, wanted)
         if not missing:
             return found
         return _in_order(wanted, found | self._read(missing)) if found else self._read(missing)
 
     async def _aget_many(self, wanted: list[tuple[Key, Key]]) -> dict[Any, Value]:
-        access = self._known_access(self.contract, False) if wanted else None
-        if access and access.lacks_only_a_check(wanted[0][1]):
-            await access.follower.try_catching_up()
-        found, missing = access.hits(wanted, False) if access else ({}, wanted)
+        scoped_cache = self._known_access(self.contract, False) if wanted else None
+        if scoped_cache and scoped_cache.lacks_only_a_check(wanted[0][1]):
+            await scoped_cache.follower.try_catching_up()
+        found, missing = scoped_cache.hits(wanted, False) if scoped_cache else ({}, wanted)
         if not missing:
             return found
         return _in_order(wanted, found | await sync_to_async(self._get_many)(missing))
 
-    def _known_access(self, contract: Contract, may_block: bool) -> Access | None:
+    def _known_access(self, contract: Contract, may_block: bool) -> ScopedCache | None:
         """The way to a hit, unless this read needs a closer look. Blocks only if it may."""
         scope, tenant = current_scope.get(), None
         if contract.scoped:
@@ -149,23 +153,25 @@ class Reader(Generic[Value]):
             except SynchronousOnlyOperation:
                 return None
             if schema_switching:
-                schema = Transaction.of(connections[alias]).schema
-        access: Access | None = scope.accesses.get((self, tenant, alias, schema, varies))
-        if access is None:
-            binding = self._bindings.get((alias, schema))
-            if binding is None:
+                schema = ConnectionState.of(connections[alias]).schema
+        scoped_cache: ScopedCache | None = scope.scoped_caches.get(
+            (self, tenant, alias, schema, varies)
+        )
+        if scoped_cache is None:
+            bound = self._bound.get((alias, schema))
+            if bound is None:
                 return None
-            access = self._open(scope, binding, tenant, varies)
-        return access
+            scoped_cache = self._open(scope, bound, tenant, varies)
+        return scoped_cache
 
     def _open(
-        self, scope: Scope, binding: Binding, tenant: object, varies: tuple[str, ...]
-    ) -> Access:
+        self, scope: Scope, bound: BoundContract, tenant: object, varies: tuple[str, ...]
+    ) -> ScopedCache:
         if scope.observer:
-            scope.observer.contract_used(binding.contract, tenant, binding.is_partitioned)
-        access = Access(scope, binding, tenant, varies)
-        scope.accesses[self, tenant, binding.database.alias, binding.schema, varies] = access
-        return access
+            scope.observer.contract_used(bound.contract, tenant, bound.is_partitioned)
+        scoped_cache = ScopedCache(scope, bound, tenant, varies)
+        scope.scoped_caches[self, tenant, bound.database.alias, bound.schema, varies] = scoped_cache
+        return scoped_cache
 
     def _read(self, wanted: list[tuple[Key, Key]]) -> dict[Any, Value]:
         if bypassing.get():
@@ -179,36 +185,38 @@ class Reader(Generic[Value]):
     def entries(
         self, wanted: Sequence[tuple[Key, Key]], refresh_within: float | None = None
     ) -> list[Entry]:
-        access, transaction = self.access()
+        scoped_cache, state = self.access()
 
         def rebind() -> None:
-            access.bind(self._binding(transaction, recheck=True))
+            scoped_cache.bind(self._bind(state, recheck=True))
 
-        return lookup.read(access, transaction, wanted, rebind, refresh_within=refresh_within)
+        return lookup.read(scoped_cache, state, wanted, rebind, refresh_within=refresh_within)
 
     def _read_plainly(self, keys: list[Key]) -> dict[Any, Value]:
-        access, transaction = self.access()
-        request = Request(transaction.connection, access.tenant, access.vary)
+        scoped_cache, state = self.access()
+        request = Request(state.connection, scoped_cache.tenant, scoped_cache.vary)
         if outer := computing.get():
             outer.unfit = "bypassed"
         found: dict[Key, Value] = {}
         began = perf_counter()
-        counts, token = counters.of(self.contract.label), computing.set(None)
+        counts, token = tallies.of(self.contract.label), computing.set(None)
         try:
             for start in range(0, len(keys), CHUNK):
-                found |= access.binding.source.read_plainly(request, keys[start : start + CHUNK])
+                found |= scoped_cache.bound.source.read_plainly(
+                    request, keys[start : start + CHUNK]
+                )
         finally:
             computing.reset(token)
         seconds = perf_counter() - began
-        access.seconds += seconds
+        scoped_cache.seconds += seconds
         counts.bypass += len(keys)
         counts.events["bypass:bypassed"] += len(keys)
-        access.outcomes = {*(access.outcomes or ()), ("bypass", "bypassed")}
+        scoped_cache.outcomes = {*(scoped_cache.outcomes or ()), ("bypass", "bypassed")}
         for listener in events.listeners:
             listener(events.bypassed(self.contract, len(keys), seconds))
         return {key[0] if len(key) == 1 else key: value for key, value in found.items()}
 
-    def access(self) -> tuple[Access, Transaction]:
+    def access(self) -> tuple[ScopedCache, ConnectionState]:
         """The current scope's access for the current tenant, on this thread's connection."""
         contract, scope, tenant = self.contract, current_scope.get() or Scope(), None
         if contract.scoped:
@@ -217,35 +225,37 @@ class Reader(Generic[Value]):
             if tenant is None:
                 raise _no_tenant(contract)
         alias, varies = contract.alias, vary.values(contract, scope)
-        transaction = Transaction.of(connections[alias])
-        binding = self._binding(transaction, recheck=False)
+        state = ConnectionState.of(connections[alias])
+        bound = self._bind(state, recheck=False)
         if outer := computing.get():
             outer.admit(contract, tenant, alias)
-        access: Access | None = scope.accesses.get((self, tenant, alias, binding.schema, varies))
-        if access is None:
-            access = self._open(scope, binding, tenant, varies)
-        elif access.binding is not binding:
-            access.bind(binding)
-        return access, transaction
+        scoped_cache: ScopedCache | None = scope.scoped_caches.get(
+            (self, tenant, alias, bound.schema, varies)
+        )
+        if scoped_cache is None:
+            scoped_cache = self._open(scope, bound, tenant, varies)
+        elif scoped_cache.bound is not bound:
+            scoped_cache.bind(bound)
+        return scoped_cache, state
 
-    def _binding(self, transaction: Transaction, *, recheck: bool) -> Binding:
-        contract, database = self.contract, Database.of(transaction)
-        route = (database.alias, transaction.schema)
-        binding = self._bindings.get(route)
-        if binding and binding.database is database and not (recheck or binding.is_outdated):
-            return binding
-        plan = database.plan(contract, transaction)
+    def _bind(self, state: ConnectionState, *, recheck: bool) -> BoundContract:
+        contract, database = self.contract, Database.of(state)
+        route = (database.alias, state.schema)
+        bound = self._bound.get(route)
+        if bound and bound.database is database and not (recheck or bound.is_outdated):
+            return bound
+        plan = database.plan(contract, state)
         # If the database is down, carry on with what is known. The load will say so, if it comes.
         with suppress(db.Error):
-            database.refresh(transaction, min(MAX_AGE, contract.max_stale))
+            database.refresh(state, min(MAX_AGE, contract.max_stale))
         if database.has_chores:
-            database.do_chores(transaction)
-        if binding is None or binding.database is not database or binding.is_outdated:
+            database.do_chores(state)
+        if bound is None or bound.database is not database or bound.is_outdated:
             if plan not in self._sources:
                 self._sources[plan] = (self.new_source(plan, database.alias), Workload())
-            binding = Binding(*self._sources[plan], database, transaction, binding)
-            self._bindings[route] = binding
-        return binding
+            bound = BoundContract(*self._sources[plan], database, state, bound)
+            self._bound[route] = bound
+        return bound
 
     def new_source(self, plan: Plan, alias: str) -> Source:
         assert isinstance(plan, QueryPlan)

@@ -6,16 +6,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..declarations.changes import canonical
-from ..declarations.dependencies import Linked
-from ..declarations.model_terms import MAX_LIST_ROWS
-from ..declarations.plans import MAX_LINKED_ROWS, OUT_OF_RANGE, Key, Plan, QueryPlan
-from ..declarations.terms import Contract
+from ..compat.connections import Connection
+from ..compat.models import make_ordinary
+from ..compat.queries import Sql
+from ..contracts.contract import Contract
+from ..contracts.model_contract import MAX_LIST_ROWS
 from ..exceptions import ListTooLong, UndeclaredDependency
-from ..internals.connections import Connection
-from ..internals.models import make_ordinary
-from ..internals.queries import Sql
-from .instances import Layout, Template, list_copier
+from ..planning.dependencies import Linked
+from ..planning.dependency_keys import canonical
+from ..planning.plans import MAX_LINKED_ROWS, OUT_OF_RANGE, Key, Plan, QueryPlan
+from .instances import Layout, RowPrototype, list_copier
 
 Row = tuple[Any, ...]
 
@@ -24,7 +24,7 @@ Row = tuple[Any, ...]
 class Loaded:
     raw: Any
     #: What the value turned out to depend on, beyond what its key says.
-    names: Sequence[bytes] = ()
+    dependency_keys: Sequence[bytes] = ()
     #: Why it must not be cached, if it mustn't.
     unfit: str | None = None
     #: It must not outlive the cached values that it was computed from.
@@ -60,15 +60,15 @@ class Source:
         """The values as the ORM gives them. Keys with no value are left out."""
         raise NotImplementedError
 
-    def linked_names(
+    def linked_keys(
         self, connection: Connection, parameters: list[Any], rows: Sequence[Row]
     ) -> list[bytes]:
         names: list[bytes] = []
         for link in self.plan.dependencies.linked:
             values = self._linked_values(connection, parameters, rows, link)
             if values is not None and len(values) <= MAX_LINKED_ROWS:
-                names.append(link.watch.name())
-                names += [link.watch.name([canonical(v)]) for v in values if v is not None]
+                names.append(link.watch.key())
+                names += [link.watch.key([canonical(v)]) for v in values if v is not None]
             else:
                 names += link.fallback.names(parameters)
         return names
@@ -125,7 +125,7 @@ class RowSource(Source):
                 rows = run(connection, plan.one(connection, values), values)
             self._check_count(len(rows))
             rows = self._portable(rows)
-            loaded.append(Loaded(tuple(rows), self.linked_names(connection, values, rows)))
+            loaded.append(Loaded(tuple(rows), self.linked_keys(connection, values, rows)))
         return loaded
 
     def _batch(self, connection: Connection, parameters: list[list[Any]]) -> dict[int, list[Row]]:
@@ -164,8 +164,8 @@ class RowSource(Source):
 
     def prepare(self, raw: Any) -> Callable[[], Any] | None:
         if self.contract.is_list:
-            return list_copier([Template(self.layout, row) for row in raw])
-        return Template(self.layout, raw[0]).copy if raw else None
+            return list_copier([RowPrototype(self.layout, row) for row in raw])
+        return RowPrototype(self.layout, raw[0]).copy if raw else None
 
     def read_plainly(self, request: Request, keys: Sequence[Key]) -> dict[Key, Any]:
         loaded = zip(keys, self.load(request, keys), strict=True)

@@ -10,8 +10,8 @@ from django.utils.timezone import get_current_timezone, get_default_timezone
 from django.utils.translation import get_language
 
 from ..context import Scope
-from ..declarations.keys import stable_identity
-from ..declarations.terms import Contract
+from ..contracts.contract import Contract
+from ..contracts.keys import stable_identity
 from ..exceptions import InvalidKey
 
 

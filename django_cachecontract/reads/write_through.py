@@ -15,16 +15,16 @@ from typing import Any
 from django.db import connections, router
 from django.db.models import Q, QuerySet
 
+from .. import tallies
+from ..backends.connection_state import ConnectionState
 from ..context import detached
-from ..declarations import registry
-from ..declarations.changes import Change
-from ..declarations.keys import KeyField
-from ..declarations.model_terms import ModelContract
-from ..declarations.plans import Key
-from ..declarations.tables import table_name
-from ..stores import counters
-from ..stores.transactions import Transaction
-from .binding import ON, SHADOW
+from ..contracts import registry
+from ..contracts.keys import KeyField
+from ..contracts.model_contract import ModelContract
+from ..planning.changes import Change
+from ..planning.plans import Key
+from ..planning.tables import table_name
+from .bound_contract import ON, SHADOW
 from .reader import reader_for
 
 logger = logging.getLogger("django_cachecontract")
@@ -57,13 +57,13 @@ def refill(using: str, changes: Sequence[Change], **kwargs: object) -> None:
         rows = _written(tables, changes)
         if not rows or router.db_for_write(contract.model) != using:
             continue
-        if Transaction.of(connections[using]).by_hand:
+        if ConnectionState.of(connections[using]).by_hand:
             return  # One raw statement can commit, begin again and write more.
         try:
             for tenant_id, keys in _keys(contract, using, rows).items():
                 _refill(contract, tenant_id, keys)
         except Exception as error:  # Its message may hold a key.
-            counters.of(contract.label).events["refresh_failed"] += len(rows)
+            tallies.of(contract.label).events["refresh_failed"] += len(rows)
             logger.warning("%s wasn't refilled: %s.", contract.label, type(error).__name__)
 
 
@@ -107,4 +107,4 @@ def _refill(contract: ModelContract, tenant_id: object, keys: list[Key]) -> None
     with detached(tenant_id):
         if reader.access()[0].mode in (ON, SHADOW):
             reader.refresh(keys, within=0)
-            counters.of(contract.label).events["written_through"] += len(keys)
+            tallies.of(contract.label).events["written_through"] += len(keys)

@@ -11,13 +11,13 @@ from django.template.base import FilterExpression, Parser, Token, Variable, toke
 from django.template.loader_tags import BlockNode
 from django.utils.safestring import mark_safe
 
-from ..declarations import registry
-from ..declarations.changes import name_of
-from ..declarations.contracts import SHARED
+from ..contracts import registry
+from ..contracts.declarations import SHARED
 from ..functions.calls import CallReader
 from ..functions.fragments import render_alone, surroundings
 from ..functions.names import claim
 from ..functions.terms import CachedFragment, CallContract, refuse_unknown
+from ..planning.dependency_keys import digest_of
 
 register = template.Library()
 
@@ -69,7 +69,7 @@ def cached(parser: Parser, token: Token) -> CachedNode:
     # The template's name is part of the source, for the sake of {% include "./relative.html" %}.
     place = getattr(parser.origin, "template_name", None)
     reader = _reader(label, _clean(label, terms), place, parser)
-    return CachedNode(reader, name_of(place, token.contents, *body), nodes, given)
+    return CachedNode(reader, digest_of(place, token.contents, *body), nodes, given)
 
 
 def _literal(name: str, expression: FilterExpression) -> Any:

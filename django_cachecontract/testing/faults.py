@@ -8,11 +8,11 @@ from unittest import mock
 import redis
 from django.db import OperationalError
 
+from ..backends.redis.breaker import Breaker
+from ..backends.redis.client import redis_client
+from ..freshness.database import Database, Sandbox
 from ..reads.computed import ComputedSource
 from ..reads.sources import RowSource, Source
-from ..stores.breaker import Breaker
-from ..stores.database import Database, Sandbox
-from ..stores.link import link
 from .assertions import capture_reads
 from .targets import contract_of
 
@@ -40,7 +40,7 @@ def failing_cache(*, redis_only: bool = False) -> Iterator[None]:
 
 def _close_breaker() -> None:
     """So that what follows needn't wait for its pause."""
-    if current := link():
+    if current := redis_client():
         current.breaker.close()
 
 

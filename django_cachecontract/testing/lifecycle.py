@@ -12,9 +12,9 @@ from django.db import DataError, IntegrityError, router, transaction
 from django.db.models import Model, QuerySet
 
 from ..context import scope, tenant
-from ..declarations.keys import AnyField
-from ..declarations.model_terms import ModelContract
-from ..declarations.plans import Key, rows_of
+from ..contracts.keys import AnyField
+from ..contracts.model_contract import ModelContract
+from ..planning.plans import Key, rows_of
 from ..reads.reader import reader_for
 from .assertions import MISSES, capture_reads, count_of, describe
 from .targets import contract_of

@@ -1,7 +1,7 @@
 """The ways in which a test may name a contract."""
 
-from ..declarations import registry
-from ..declarations.terms import Contract
+from ..contracts import registry
+from ..contracts.contract import Contract
 from ..reads.reader import Reader
 
 

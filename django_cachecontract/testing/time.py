@@ -10,7 +10,7 @@ from redis import RedisError
 
 from .. import clock
 from ..conf import positive_number
-from ..stores.database import databases
+from ..freshness.database import databases
 
 
 @dataclass
@@ -41,7 +41,7 @@ def _age_redis_entries(milliseconds: int) -> None:
     """Redis expires entries by its own clock. Only those of the databases in use are touched."""
     followers = [database.follower for database in list(databases.values())]
     for prefix, link in {
-        f.ledger.entry_prefix: f.ledger.link for f in followers if f.ledger
+        f.ledger.entry_prefix: f.ledger.redis for f in followers if f.ledger
     }.items():
         with suppress(RedisError):
             for key in set(link.client.scan_iter(escape(prefix) + b"*", count=1000)):

@@ -62,7 +62,7 @@ def soak(reads, seed, embedded, without_watermark):
         directory = Path(stack.enter_context(TemporaryDirectory(prefix="cachecontract-soak-")))
         setup.set_up(postgres, redis)
         if without_watermark:
-            from django_cachecontract.stores.ledger import Report
+            from django_cachecontract.backends.redis.ledger import Report
 
             Report.watermark_age = 0
         began = time.monotonic()

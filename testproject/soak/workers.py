@@ -10,9 +10,8 @@ from contextlib import nullcontext
 from django.db import transaction
 from django.db.models import F
 
-from django_cachecontract import scope, tenant
-from django_cachecontract.stores import counters
-from django_cachecontract.writes import delivery
+from django_cachecontract import scope, tallies, tenant
+from django_cachecontract.capture import delivery
 
 from .records import LAYOUT, NUMBERS, TENANTS, UNCOMMITTED
 from .site.models import Counter
@@ -69,7 +68,7 @@ def writer(chance, records):
 
 def _read(chance, records, owner, number, written=0):
     cached = Counter.cached.by_number if chance.random() < 0.7 else Counter.cached.numbered
-    events = counters.of(cached.contract.label).events
+    events = tallies.of(cached.contract.label).events
     with tenant(owner):
         loads, began = events["loads"], time.time()
         found = cached.get(number)

@@ -3,7 +3,7 @@ from unittest import mock
 import pytest
 
 from django_cachecontract import tenant
-from django_cachecontract.declarations import registry
+from django_cachecontract.contracts import registry
 from tests.harness.factories import ProductFactory
 
 

@@ -10,7 +10,7 @@ from django.utils.safestring import mark_safe
 
 from django_cachecontract import InvalidKey, cached, scope, tenant
 from django_cachecontract.checks import check_project
-from django_cachecontract.declarations import registry
+from django_cachecontract.contracts import registry
 from django_cachecontract.exceptions import InvalidContract, UndeclaredDependency
 from django_cachecontract.functions.discovery import declare_fragments
 from django_cachecontract.testing import assert_hits, assert_misses

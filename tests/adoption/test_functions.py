@@ -16,10 +16,18 @@ from django.utils import translation
 from django.utils.functional import SimpleLazyObject
 from django.utils.safestring import mark_safe
 
-from django_cachecontract import SHARED, InvalidKey, TenantRequired, bypass, cached, scope, tenant
-from django_cachecontract.declarations import registry
+from django_cachecontract import (
+    SHARED,
+    InvalidKey,
+    TenantRequired,
+    bypass,
+    cached,
+    scope,
+    tallies,
+    tenant,
+)
+from django_cachecontract.contracts import registry
 from django_cachecontract.exceptions import InvalidContract, UndeclaredDependency
-from django_cachecontract.stores import counters
 from django_cachecontract.testing import assert_hits, assert_misses, capture_reads, failing_loader
 from testproject.shop.models import Category, Product, Review
 from tests.adoption.examples import run_example
@@ -364,6 +372,6 @@ async def adepth_of(levels):
 def test_recursion_never_waits_for_its_own_loads(db, product, monkeypatch):
     monkeypatch.setitem(globals(), "cached_depth_of", cached(**TERMS)(depth_of))
     monkeypatch.setitem(globals(), "cached_adepth_of", cached(**TERMS)(adepth_of))
-    before = counters.totals()["throttled"]
+    before = tallies.totals()["throttled"]
     assert cached_depth_of(10) == async_to_sync(cached_adepth_of)(10) == 10
-    assert counters.totals()["throttled"] == before
+    assert tallies.totals()["throttled"] == before

@@ -1,0 +1,1 @@
+"""Something breaks, and the promises must hold."""

@@ -12,11 +12,13 @@ import redis
 from django.db import connections
 
 from django_cachecontract import clock
-from django_cachecontract.declarations import registry
+from django_cachecontract.backends import connection_state, memory
+from django_cachecontract.backends.redis import client, ledger
+from django_cachecontract.contracts import registry
+from django_cachecontract.freshness import database
 from django_cachecontract.reads.reader import reader_for
-from django_cachecontract.stores import database, ledger, link, memory, transactions
 
-_Memory, _Link = memory.Memory, link.Link
+_Memory, _Link = memory.Memory, client.RedisClient
 
 
 class Killed(BaseException):
@@ -36,9 +38,9 @@ class Simulation(ExitStack):
         for target, name, value in [
             (clock, "now", self.now),
             (clock, "sleep", self.sleep),
-            (ledger, "_SCRIPT", link.Script(source)),
+            (ledger, "_SCRIPT", client.Script(source)),
             (memory, "Memory", lambda capacity: self.current.part(_Memory, capacity)),
-            (link, "Link", lambda *args: self.current.part(_SimulatedLink, self, *args)),
+            (client, "Link", lambda *args: self.current.part(_SimulatedLink, self, *args)),
             (registry, "contracts", lambda: {each.label: each for each in contracts}),
         ]:
             self.enter_context(mock.patch.object(target, name, value))
@@ -69,21 +71,21 @@ class Simulation(ExitStack):
 
     def _take_state(self):
         readers = [dict(vars(reader)) for reader in self.readers]
-        shared = dict(database.databases), dict(transactions.uncommitted)
+        shared = dict(database.databases), dict(connection_state.uncommitted)
         return connections["default"], *shared, readers
 
     def _put_state(self, state):
         connections["default"], databases, uncommitted, readers = state
         for live, kept in [
             (database.databases, databases),
-            (transactions.uncommitted, uncommitted),
+            (connection_state.uncommitted, uncommitted),
         ]:
             live.clear()
             live.update(kept)
         for index, reader in enumerate(self.readers):
             vars(reader).update(readers[index]) if readers else reader._forget()
         memory.memory.cache_clear()
-        link.link.cache_clear()
+        client.link.cache_clear()
 
 
 class SimulatedProcess:

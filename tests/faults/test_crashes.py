@@ -9,10 +9,10 @@ from unittest import mock
 import pytest
 from django.db import connection, transaction
 
-from django_cachecontract import scope, tenant
+from django_cachecontract import scope, tallies, tenant
+from django_cachecontract.backends.redis.ledger import Ledger
 from django_cachecontract.models import Outbox
-from django_cachecontract.stores import counters, outbox
-from django_cachecontract.stores.ledger import Ledger
+from django_cachecontract.outbox import log
 from tests.app.models.faults import Ticket
 from tests.faults.tools import (
     DELIVERY,
@@ -65,7 +65,7 @@ def test_a_write_lands_while_a_load_is_in_flight(stack, exists):
 
 def wait_until_drained():
     """For a delivery that has timed out on a busy machine."""
-    if counters.project.events["delivery_failed"]:
+    if tallies.project.events["delivery_failed"]:
         wait_until(drain, interval=0.1)
 
 
@@ -95,7 +95,7 @@ def test_a_writer_killed_inside_save_leaves_no_write_without_its_record(stack):
     other.call(killed_at, DELIVERY, save_and_die_before_commit, ticket)
     # A query log makes PostgreSQL take two statements too, like the others.
     other.call(setattr_on_connection, "force_debug_cursor", True)
-    other.call(killed_at, "django_cachecontract.stores.outbox.append", save, ticket, "unrecorded")
+    other.call(killed_at, "django_cachecontract.outbox.log.append", save, ticket, "unrecorded")
 
     assert read(ticket) == Ticket.objects.get().text == "old"
 
@@ -155,7 +155,7 @@ def die_half_way_through_numbering():
 
 
 def die_holding_the_lock_in_redis():
-    killed_at("django_cachecontract.stores.ledger.Ledger.finish_drain", drain)
+    killed_at("django_cachecontract.backends.redis.ledger.Ledger.finish_drain", drain)
 
 
 @with_redis
@@ -195,7 +195,7 @@ def test_a_drainer_that_was_overtaken_undoes_nothing(stack):
 
 
 def drain_repeatedly(times):
-    with mock.patch.object(outbox, "BATCH_ROWS", 3):
+    with mock.patch.object(log, "BATCH_ROWS", 3):
         for _ in range(times):
             drain()
 

@@ -10,7 +10,7 @@ import pytest
 from django.db import connection, transaction
 
 from django_cachecontract import CachedList, clock, register, scope, tenant
-from django_cachecontract.stores import database
+from django_cachecontract.freshness import database
 from tests.app.models.faults import TERMS, Memo, Ticket
 from tests.faults.tools import (
     DELIVERY,

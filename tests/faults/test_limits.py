@@ -6,8 +6,8 @@ import pytest
 from django.db import connection, models, transaction
 
 from django_cachecontract import SHARED, CachedList, register, tenant
+from django_cachecontract.capture import delivery
 from django_cachecontract.testing import advance_clock
-from django_cachecontract.writes import delivery
 from tests.app.models.faults import Memo, Ticket
 from tests.faults.tools import (
     deploy_memos,
@@ -49,7 +49,7 @@ def stall_at_commit(memo, signals):
 def test_a_writer_that_stalls_at_its_commit_during_a_first_listing(stack, tmp_path, killed):
     unlist_afterwards(stack)
     memo, old, new = Memo.objects.create(text="old"), stack.process(), stack.process()
-    fate = (killed_at, "django_cachecontract.writes.delivery.after_commit") if killed else ()
+    fate = (killed_at, "django_cachecontract.capture.delivery.after_commit") if killed else ()
     old.start(*fate, stall_at_commit, memo, tmp_path)
     wait_until((tmp_path / "checked").exists)
     new.call(deploy_memos)
@@ -74,7 +74,7 @@ def test_a_script_with_its_own_commit(stack, killed):
     warm(ticket, "brief")
 
     if killed:
-        writer.call(killed_at, "django_cachecontract.stores.outbox.append", run_script, ticket)
+        writer.call(killed_at, "django_cachecontract.outbox.log.append", run_script, ticket)
     else:
         writer.call(run_script, ticket)
 

@@ -7,10 +7,9 @@ import pytest
 from django.conf import settings
 from django.db import connection, transaction
 
-from django_cachecontract import scope
-from django_cachecontract.stores import counters
-from django_cachecontract.stores.ledger import Ledger
-from django_cachecontract.stores.memory import memory
+from django_cachecontract import scope, tallies
+from django_cachecontract.backends.memory import memory
+from django_cachecontract.backends.redis.ledger import Ledger
 from tests.app.models.faults import Ticket
 from tests.faults.tools import (
     DELIVERY,
@@ -171,7 +170,7 @@ def test_a_hung_redis_costs_one_timeout_and_not_one_for_each_read(stack):
     assert "OPTIONS" not in settings.CACHES["default"]  # No timeouts but our own.
     ticket, bystander = new_ticket(), new_ticket()
     warm_on_redis(ticket), warm_on_redis(bystander)
-    events = counters.project.events
+    events = tallies.project.events
     events.clear()
     stack.redis.pause()
 

@@ -11,9 +11,8 @@ from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
-from django_cachecontract import scope, tenant
-from django_cachecontract.stores import counters
-from django_cachecontract.stores.database import open_database
+from django_cachecontract import scope, tallies, tenant
+from django_cachecontract.freshness.database import open_database
 from tests.app.models.faults import Ticket
 from tests.faults.simulation import Killed, SimulatedProcess, Simulation
 from tests.harness.factories import ShopFactory
@@ -410,6 +409,6 @@ def test_the_promises_hold_in_any_order_of_events(stack):
 
     run_state_machine_as_test(seed(SEED)(lambda: Promises(stack, raw, seen)), settings=patiently)
 
-    counts = counters.of(Ticket.cached.by_id.contract.label)
+    counts = tallies.of(Ticket.cached.by_id.contract.label)
     assert counts.process > counts.miss + counts.bypass
     assert seen["replaced values"]

@@ -6,10 +6,11 @@ from unittest import mock
 import pytest
 from django.db import transaction
 
+from django_cachecontract.freshness import database
+from django_cachecontract.freshness.catalog import Catalog
+from django_cachecontract.freshness.database import open_database
 from django_cachecontract.models import Outbox, Switch
-from django_cachecontract.stores import database, outbox
-from django_cachecontract.stores.catalog import Catalog
-from django_cachecontract.stores.database import open_database
+from django_cachecontract.outbox import log
 from tests.faults.tools import (
     drain,
     new_ticket,
@@ -53,8 +54,8 @@ def test_a_reader_that_slept_through_the_pruning_starts_afresh(stack, short_rete
 @pytest.mark.stacks("sqlite-embedded", "postgres-redis")
 def test_a_backlog_of_several_pages_is_worked_off_by_a_reader(stack, monkeypatch):
     monkeypatch.setattr(database, "TIDY_ROWS", 5)
-    monkeypatch.setattr(outbox, "BATCH_ROWS", 5)
-    monkeypatch.setattr(outbox, "PAGE_ROWS", 10)
+    monkeypatch.setattr(log, "BATCH_ROWS", 5)
+    monkeypatch.setattr(log, "PAGE_ROWS", 10)
     shop = new_ticket().shop_id
     tickets = [new_ticket(shop_id=shop) for _ in range(25)]
     for ticket in tickets:
@@ -92,7 +93,7 @@ def test_upkeep_doesnt_wait_for_an_open_transaction(stack, short_retention):
 
 @pytest.mark.stacks("sqlite-embedded")
 def test_a_process_that_stops_reading_remembers_few_of_its_writes(stack, monkeypatch):
-    monkeypatch.setattr(outbox, "PAGE_ROWS", 10)
+    monkeypatch.setattr(log, "PAGE_ROWS", 10)
     ticket = new_ticket()
     warm(ticket)
 

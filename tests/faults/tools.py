@@ -10,14 +10,13 @@ from unittest import mock
 import pytest
 from django.db import connections
 
-from django_cachecontract import SHARED, CachedRow, register, tenant
-from django_cachecontract.stores import counters
-from django_cachecontract.stores.database import open_database
+from django_cachecontract import SHARED, CachedRow, register, tallies, tenant
+from django_cachecontract.freshness.database import open_database
 from tests.app.models.faults import Memo, Ticket
 from tests.harness import die, loads, wait_until
 from tests.harness.factories import ShopFactory
 
-DELIVERY = "django_cachecontract.writes.delivery.deliver"
+DELIVERY = "django_cachecontract.capture.delivery.deliver"
 one_of_each = pytest.mark.stacks("sqlite-embedded", "postgres-redis", "mariadb-redis")
 
 
@@ -46,9 +45,9 @@ def warm(ticket, contract="by_id"):
 
 def write(ticket, text):
     """Returns whether the delivery succeeded, which on a busy machine it may not."""
-    before = counters.project.events["delivered"]
+    before = tallies.project.events["delivered"]
     Ticket.objects.filter(pk=ticket.pk).update(text=text)
-    return counters.project.events["delivered"] > before
+    return tallies.project.events["delivered"] > before
 
 
 def write_and_deliver(ticket, text):

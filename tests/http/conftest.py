@@ -41,7 +41,7 @@ def skip_ahead(monkeypatch):
     monkeypatch.setattr(clock, "now", lambda: time.monotonic() + sum(skipped))
     monkeypatch.setattr(purging, "time", lambda: time.time() + sum(skipped))
     # The engine's idea of when it last did its chores must not stay in the future.
-    monkeypatch.setattr("django_cachecontract.units._last_idle", clock.NEVER)
+    monkeypatch.setattr("django_cachecontract.lifecycle._last_idle", clock.NEVER)
     return skipped.append
 
 

@@ -12,9 +12,8 @@ from django.http import HttpResponse
 from django.test import AsyncClient, Client
 from django.test.utils import CaptureQueriesContext
 
-from django_cachecontract import TenantRequired, middleware, units
+from django_cachecontract import TenantRequired, lifecycle, middleware, tallies
 from django_cachecontract.context import current_scope, current_tenant
-from django_cachecontract.stores import counters
 from testproject.shop.models import Shop
 from tests.app.models.pages import Leaflet
 from tests.http.site import resolve
@@ -84,7 +83,7 @@ def test_concurrent_async_requests_keep_their_tenants(site):
 def test_the_memo_lasts_for_one_request(site, get):
     site.serve(site.view("shared", "shared"))
     get(), get()
-    counts = counters.of("app.Poster.shared")
+    counts = tallies.of("app.Poster.shared")
     assert (counts.miss, counts.process, counts.memo) == (1, 1, 2)
 
 
@@ -96,7 +95,7 @@ def test_the_memo_is_freed_without_the_garbage_collector(site, get):
 
     def view(request):
         text = site.read("shared")
-        [access] = current_scope.get().accesses.values()
+        [access] = current_scope.get().scoped_caches.values()
         access.memo["marker"] = marker = Marker()
         markers.append(weakref.ref(marker))
         return HttpResponse(text)
@@ -116,11 +115,11 @@ def test_a_request_that_reads_nothing_does_no_io(site, get_both_ways, skip_ahead
     site.serve(site.view())
     get_both_ways("/reads")
     skip_ahead(100)
-    assert units.has_chores()
+    assert lifecycle.has_chores()
     with (
         mock.patch.object(middleware, "sync_to_async") as hop,
         mock.patch("redis.connection.AbstractConnection.send_packed_command") as redis,
-        mock.patch.object(units, "do_chores") as chores,
+        mock.patch.object(lifecycle, "do_chores") as chores,
         CaptureQueriesContext(connection) as queries,
     ):
         response = get_both_ways()
@@ -134,7 +133,7 @@ def test_the_early_check_and_the_chores_run_when_they_are_due(site, get_both_way
     site.serve(site.view("plain"))
     steps = {"check_early": mock.DEFAULT, "do_chores": mock.DEFAULT}
     with mock.patch.multiple(
-        units, needs_early_check=lambda: due, has_chores=lambda: due, **steps
+        lifecycle, needs_early_check=lambda: due, has_chores=lambda: due, **steps
     ) as called:
         assert get_both_ways().text == "north"
     assert [step.call_count for step in called.values()] == [due, due]

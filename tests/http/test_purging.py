@@ -13,15 +13,16 @@ from django.http import HttpResponse
 from django.urls import reverse
 from django.utils.http import http_date
 
+from django_cachecontract.capture.delivery import publish
 from django_cachecontract.context import current_scope
-from django_cachecontract.declarations.changes import EVERYTHING, Change, purge_name
+from django_cachecontract.freshness.database import open_database
 from django_cachecontract.http import edge_cache, purging, tags
 from django_cachecontract.http.backends import Fastly
 from django_cachecontract.models import Log, Outbox
 from django_cachecontract.operations import audit, controls, erasing
 from django_cachecontract.operations.draining import drain
-from django_cachecontract.stores.database import open_database
-from django_cachecontract.writes.delivery import publish
+from django_cachecontract.planning.changes import Change
+from django_cachecontract.planning.dependency_keys import EVERYTHING, purge_key
 from tests.app.models.pages import Leaflet, Poster
 from tests.harness import ProcessDied, die
 from tests.http.site import cache_control, is_private, tags_of
@@ -37,7 +38,7 @@ def everything():
 
 
 def announce(*names):
-    publish(open_database("default")[1], Change.of_names("PURGE", *names))
+    publish(open_database("default")[1], Change.of_keys("PURGE", *names))
 
 
 @sqlite
@@ -195,7 +196,7 @@ def test_a_first_run_a_gap_and_a_flood_purge_everything(site, cdn):
     assert cdn.purged() == everything()
     cdn.settle()
 
-    announce(*(purge_name(None, n) for n in range(purging.MAX_BATCHES * Fastly.batch_size)))
+    announce(*(purge_key(None, n) for n in range(purging.MAX_BATCHES * Fastly.batch_size)))
     assert cdn.purged() == everything()
 
 
@@ -203,7 +204,7 @@ def test_a_first_run_a_gap_and_a_flood_purge_everything(site, cdn):
 @both
 def test_batches_fit_the_api_and_a_failure_loses_none(site, cdn, name):
     cdn.use(name, PURGE_AGAIN_AFTER=9999)
-    names = [purge_name(None, n) for n in range(600)]
+    names = [purge_key(None, n) for n in range(600)]
     announce(*names)
     backend, calls = purging.edge().backend, []
 

@@ -8,7 +8,7 @@ from django.db import connections
 from django.test import Client
 from django.utils.html import strip_tags
 
-from django_cachecontract.declarations import registry
+from django_cachecontract.contracts import registry
 from django_cachecontract.http import purging
 from django_cachecontract.http.backends.base import Backend, PurgeFailed
 from django_cachecontract.models import Switch

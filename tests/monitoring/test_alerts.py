@@ -9,13 +9,13 @@ from django.core.serializers.json import DjangoJSONEncoder
 from django.db import close_old_connections
 from django.db.models.functions import Now
 
-from django_cachecontract import clock, units
+from django_cachecontract import clock, lifecycle
+from django_cachecontract.backends.redis.client import redis_client
 from django_cachecontract.models import Outbox
 from django_cachecontract.monitoring import health, schedule
 from django_cachecontract.monitoring.alerts import KINDS
 from django_cachecontract.operations import audit, draining
 from django_cachecontract.signals import alert_raised
-from django_cachecontract.stores.link import link
 from tests.harness import ROOT, wait_until
 from tests.monitoring.helpers import LABEL, OWNER, add_sample, failing, kinds, make_gauge, read
 
@@ -102,9 +102,9 @@ def listen():
 
 def serve_later(gauge):
     schedule._timetable().flush = 0
-    units._last_idle = clock.NEVER
+    lifecycle._last_idle = clock.NEVER
     found = read(gauge).reading
-    units.do_chores()
+    lifecycle.do_chores()
     close_old_connections()
     return found, sorted(HEARD)
 
@@ -215,7 +215,7 @@ def test_a_full_redis(stack):
 def test_a_redis_that_refuses_info_is_not_an_outage(stack):
     stack.redis.client().execute_command("ACL", "SETUSER", "default", "-info")
     assert kinds() == []
-    assert not link().breaker.is_open
+    assert not redis_client().breaker.is_open
 
 
 def test_the_runbook_has_a_section_for_each_alert():

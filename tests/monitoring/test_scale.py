@@ -11,7 +11,7 @@ from django.db import connection, transaction
 from django.test import Client
 
 from django_cachecontract import CachedRow, register
-from django_cachecontract.declarations import registry
+from django_cachecontract.contracts import registry
 from django_cachecontract.models.statistics import Bucket, Sample
 from django_cachecontract.monitoring import figures, health, history, periods
 from django_cachecontract.monitoring.figures import PROJECT, TOP, Figures

@@ -10,7 +10,7 @@ import pytest
 from django.db import connection, connections, transaction
 from django.test.utils import CaptureQueriesContext
 
-from django_cachecontract import bypass, clock, signals, units
+from django_cachecontract import bypass, clock, lifecycle, signals
 from django_cachecontract.models.statistics import Bucket, Monitor, Sample
 from django_cachecontract.monitoring import figures, health, history, periods, schedule, statistics
 from django_cachecontract.monitoring.figures import TOP
@@ -36,7 +36,7 @@ def finish_unit_later(seconds):
     """End a request, so many seconds from now."""
     now = clock.now
     clock.now = lambda: now() + seconds
-    units.do_chores()
+    lifecycle.do_chores()
 
 
 def read_and_roll_up(gauge, rounds):
@@ -98,7 +98,7 @@ def test_a_process_flushes_between_requests_in_batches(stack):
     assert state().reads == 0
     process.call(finish_unit_later, 1000)
     assert state().reads == 15
-    assert schedule.FLUSH_INTERVAL + units.IDLE_INTERVAL < 10
+    assert schedule.FLUSH_INTERVAL + lifecycle.IDLE_INTERVAL < 10
 
 
 def mock_interval(seconds):

@@ -3,11 +3,10 @@ from io import StringIO
 from django.core.exceptions import ObjectDoesNotExist
 from django.core.management import call_command
 
-from django_cachecontract import scope, tenant
-from django_cachecontract.declarations import registry
+from django_cachecontract import scope, tallies, tenant
+from django_cachecontract.contracts import registry
 from django_cachecontract.reads.reader import reader_for
 from django_cachecontract.signals import idle
-from django_cachecontract.stores import counters
 from tests.catalog import plain
 from tests.harness import loads, wait_until
 
@@ -47,7 +46,7 @@ def between_requests():
 
 
 def events(label):
-    return dict(counters.of(label).events)
+    return dict(tallies.of(label).events)
 
 
 def redis_bytes(stack):

@@ -121,7 +121,7 @@ def queries_between_requests(*arguments):
 
 
 def write_and_die_before_delivery():
-    with mock.patch("django_cachecontract.writes.delivery.deliver", die):
+    with mock.patch("django_cachecontract.capture.delivery.deliver", die):
         Essay.objects.update(text="new")
 
 

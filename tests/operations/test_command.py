@@ -18,8 +18,8 @@ from django.core.management import CommandError
 from django.test import override_settings
 
 from django_cachecontract import CachedRow, tasks
-from django_cachecontract.declarations import registry
-from django_cachecontract.declarations.model_terms import ModelContract
+from django_cachecontract.contracts import registry
+from django_cachecontract.contracts.model_contract import ModelContract
 from django_cachecontract.management.verbs import VERBS
 from django_cachecontract.monitoring import statistics
 from django_cachecontract.operations.cards import card

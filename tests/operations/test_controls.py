@@ -8,12 +8,13 @@ from django.core.management import CommandError
 from django.db import transaction
 from django.test import override_settings
 
-from django_cachecontract.declarations import registry
-from django_cachecontract.declarations.changes import Change, Watch
+from django_cachecontract.backends.memory import memory
+from django_cachecontract.contracts import registry
+from django_cachecontract.freshness.database import open_database
 from django_cachecontract.models import ListedWatch, Outbox
 from django_cachecontract.operations import controls
-from django_cachecontract.stores.database import open_database
-from django_cachecontract.stores.memory import memory
+from django_cachecontract.planning.changes import Change
+from django_cachecontract.planning.watches import Watch
 from tests.app.models.operations import Author, Essay
 from tests.harness import wait_until
 from tests.harness.factories import ShopFactory
@@ -277,7 +278,7 @@ def test_erasing_loses_no_invalidation(stack):
     assert len(changes) == before + 2
     [update] = [change for change in changes if change.verb == "UPDATE"]
     expected = {watch.name() for watch in watches["app_essay"] if watch.affected_by(["text"])}
-    assert update.affected_names(watches) == expected
+    assert update.affected_keys(watches) == expected
 
 
 @pytest.mark.stacks("postgres-redis")

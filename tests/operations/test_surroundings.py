@@ -8,13 +8,13 @@ from django_cachecontract import tasks
 from django_cachecontract.http import edge_cache
 from django_cachecontract.operations.checks import check_eviction_policy
 from tests.app.models.operations import Essay
+from tests.faults.test_topologies import use_acl_user
 from tests.harness.factories import ShopFactory
+from tests.harness.topologies import Cluster, address, use_documented
 from tests.http.site import Site
 from tests.http.standin import StandIn
 from tests.operations.helpers import command
 from tests.operations.test_warming import HOT, make_hot
-from tests.resilience.servers import Cluster, address, use_documented
-from tests.resilience.test_topologies import use_acl_user
 
 
 @pytest.mark.stacks("postgres-redis")

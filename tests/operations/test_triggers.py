@@ -11,9 +11,9 @@ from django.core.checks import run_checks
 from django.core.management import CommandError, call_command
 from django.test import override_settings
 
-from django_cachecontract.declarations.changes import Change
 from django_cachecontract.models import Outbox
 from django_cachecontract.operations.triggers.dialect import MAX_ROWS
+from django_cachecontract.planning.changes import Change
 from tests.app.models import operations as models
 from tests.app.models.operations import Depot, Parcel
 from tests.harness import find_program

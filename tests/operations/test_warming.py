@@ -17,6 +17,7 @@ from tests.app.models.operations import Essay
 from tests.app.models.resilience import Spare
 from tests.harness import loads, wait_until
 from tests.harness.factories import ShopFactory
+from tests.load.shapes import spares
 from tests.operations.helpers import (
     between_requests,
     command,
@@ -26,7 +27,6 @@ from tests.operations.helpers import (
     redis_bytes,
     warm,
 )
-from tests.resilience.shapes import spares
 
 with_redis = pytest.mark.stacks("sqlite-redis", "postgres-redis", "mariadb-redis")
 on_postgres = pytest.mark.stacks("postgres-redis")

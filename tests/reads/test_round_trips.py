@@ -6,13 +6,13 @@ from unittest import mock
 import pytest
 from asgiref.sync import async_to_sync
 
-from django_cachecontract import scope, tenant
+from django_cachecontract import scope, tallies, tenant
+from django_cachecontract.backends.memory import memory
+from django_cachecontract.backends.redis.client import redis_client
+from django_cachecontract.backends.redis.connection import RedisConnection
+from django_cachecontract.freshness import ledger_follower
 from django_cachecontract.operations import keyspace
 from django_cachecontract.reads import reader
-from django_cachecontract.stores import counters, ledger_follower
-from django_cachecontract.stores.line import Line
-from django_cachecontract.stores.link import link
-from django_cachecontract.stores.memory import memory
 from django_cachecontract.tasks import drain_outbox
 from testproject.shop.models import Product
 from tests.harness import wait_until
@@ -65,12 +65,12 @@ def test_a_hung_redis_doesnt_stop_the_event_loop(stack, product):
     async def read_beside_other_work():
         reading = asyncio.ensure_future(aread(product))
         await asyncio.sleep(0)
-        assert not reading.done() and not link().breaker.is_open
+        assert not reading.done() and not redis_client().breaker.is_open
         return await reading
 
     stack.redis.pause()
     assert async_to_sync(read_beside_other_work)() == "old"
-    assert link().breaker.is_open
+    assert redis_client().breaker.is_open
 
 
 @pytest.mark.parametrize("then_restored", [False, True])
@@ -96,20 +96,20 @@ def test_an_async_read_after_redis_restarts(stack, product):
     stack.redis.restart(data="none")
     stack.process().call(rename, product.pk, "new")
     assert async_to_sync(aread)(product) == "new"
-    assert not link().breaker.is_open
+    assert not redis_client().breaker.is_open
 
 
 def test_a_store_that_nobody_waited_for_is_counted_when_it_fails(stack, product):
     other = ProductFactory(shop=product.shop, name="other")
     stack.redis.client().config_set("maxmemory", 1)
     assert read(other) == "other"
-    wait_until(lambda: read(product) and counters.totals()["store_failed"] == 1)
+    wait_until(lambda: read(product) and tallies.totals()["store_failed"] == 1)
 
 
 def test_large_values_cross_a_few_megabytes_at_a_time(stack, product):
     text = "x" * 500_000
     pks = [ProductFactory(shop=product.shop, description=text).pk for _ in range(20)]
-    sizes, exchange = [], Line.exchange
+    sizes, exchange = [], RedisConnection.exchange
 
     def measured(line, command, later):
         reply = exchange(line, command, later)
@@ -122,13 +122,13 @@ def test_large_values_cross_a_few_megabytes_at_a_time(stack, product):
         )
         return reply
 
-    with tenant(product.shop_id), mock.patch.object(Line, "exchange", measured):
+    with tenant(product.shop_id), mock.patch.object(RedisConnection, "exchange", measured):
         for tier in ("miss", "redis"):
             memory().clear()
-            before = counters.totals()[tier]
+            before = tallies.totals()[tier]
             found = Product.cached.by_id.get_many(pks)
             assert [each.description for each in found.values()] == [text] * 20
-            assert counters.totals()[tier] - before == 20
+            assert tallies.totals()[tier] - before == 20
     assert max(sizes) < 5_000_000
 
 

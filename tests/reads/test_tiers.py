@@ -14,12 +14,11 @@ from django.db import OperationalError, connection, transaction
 from django.utils import translation
 from freezegun import freeze_time
 
-from django_cachecontract import InvalidKey, TenantRequired, bypass, clock, scope, tenant
+from django_cachecontract import InvalidKey, TenantRequired, bypass, clock, scope, tallies, tenant
+from django_cachecontract.backends.memory import memory
+from django_cachecontract.backends.redis.connection import RedisConnection
 from django_cachecontract.exceptions import ListTooLong, UndeclaredDependency
 from django_cachecontract.reads import loading, reader, sources
-from django_cachecontract.stores import counters
-from django_cachecontract.stores.line import Line
-from django_cachecontract.stores.memory import memory
 from testproject.shop.models import Product, Review
 from tests.app.models.catalog import Greeting, Item, ItemProxy, Pair, role
 from tests.catalog import cached_answers, differences, keys_of, plain, stock_shop, true_answers
@@ -29,10 +28,10 @@ from tests.harness.factories import ProductFactory, ReviewFactory, ShopFactory
 
 @contextmanager
 def outcomes():
-    before, found = counters.totals(), {}
+    before, found = tallies.totals(), {}
     yield found
-    after = counters.totals() - before
-    found.update({name: after[name] for name in counters.OUTCOMES if after[name]})
+    after = tallies.totals() - before
+    found.update({name: after[name] for name in tallies.OUTCOMES if after[name]})
 
 
 def name_and_outcome(shop, pk):
@@ -72,7 +71,9 @@ def test_a_scope_of_hits_makes_one_round_trip(stack):
     pks = [ProductFactory(shop=shop).pk for _ in range(20)]
     with tenant(shop):
         Product.cached.by_id.get_many(pks)
-        with mock.patch.object(Line, "send", autospec=True, side_effect=Line.send) as send:
+        with mock.patch.object(
+            RedisConnection, "send", autospec=True, side_effect=RedisConnection.send
+        ) as send:
             for scopes in (1, 2, 3):
                 with scope():
                     assert [Product.cached.by_id.get(pk).pk for pk in pks] == pks

@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from urllib.request import Request
 
-from ...declarations.terms import as_tuple
+from ...contracts.contract import as_tuple
 from .base import Backend, PurgeFailed
 from .calls import clean_timeout, clean_url, send
 

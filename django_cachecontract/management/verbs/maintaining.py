@@ -7,11 +7,11 @@ from argparse import ArgumentParser
 from django.core.management.base import CommandError
 from tqdm import tqdm
 
+from ...backends.redis.client import redis_client
 from ...exceptions import ListTooLong
 from ...monitoring.wording import count
 from ...operations import draining, triggers, warming
 from ...operations.databases import on_each
-from ...stores.link import link
 from .base import Verb, add_contract, whole_number
 
 
@@ -20,7 +20,7 @@ class Drain(Verb):
 
     def run(self, **options: object) -> None:
         on_each(lambda database, transaction: None)  # Says so if there is no outbox.
-        delivered, redis = draining.drain(), link()
+        delivered, redis = draining.drain(), redis_client()
         if redis and redis.breaker.is_open:
             raise CommandError("Redis is out of reach. Processes are following the outbox instead.")
         self.say(f"Delivered {count(delivered, 'change')}." if redis else "Tidied the outbox.")

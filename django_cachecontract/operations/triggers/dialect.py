@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ...declarations.changes import Change, name_of
-from ...declarations.tables import table_name
-from ...stores.transactions import Transaction
+from ...backends.connection_state import ConnectionState
+from ...planning.changes import Change
+from ...planning.dependency_keys import digest_of
+from ...planning.tables import table_name
 
 PREFIX = "cachecontract_"
 #: Past this many rows, a statement is recorded as a whole.
@@ -44,7 +45,7 @@ class Trigger:
     @property
     def name(self) -> str:
         """Changes with the definition, so an outdated trigger shows as a missing one."""
-        return PREFIX + name_of(*self.statements).hex()
+        return PREFIX + digest_of(*self.statements).hex()
 
 
 class NotATable(Exception):
@@ -52,8 +53,8 @@ class NotATable(Exception):
 
 
 class Dialect:
-    def __init__(self, transaction: Transaction, prefix: str) -> None:
-        self.transaction, self.connection = transaction, transaction.connection
+    def __init__(self, state: ConnectionState, prefix: str) -> None:
+        self.state, self.connection = state, state.connection
         self.quote = self.connection.ops.quote_name
         #: Without the escapes that a statement with parameters needs.
         self.prefix = prefix.replace("%%", "%")
@@ -82,7 +83,7 @@ class Dialect:
         """Drop what the dropped triggers have left behind."""
 
     def run(self, sql: str) -> None:
-        self.transaction.execute(sql, None)
+        self.state.execute(sql, None)
 
     def literal(self, text: str) -> str:
         return "'{}'".format(text.replace("'", "''"))
@@ -92,7 +93,7 @@ class RowDialect(Dialect):
     """For databases whose triggers fire for each row, and name the columns that they read."""
 
     def find(self, db_table: str) -> str | None:
-        with self.transaction, self.connection.cursor() as cursor:
+        with self.state.untracked(), self.connection.cursor() as cursor:
             for table in self.connection.introspection.get_table_list(cursor):
                 if table.name.lower() == table_name(db_table):
                     if table.type == "v":
@@ -102,7 +103,7 @@ class RowDialect(Dialect):
 
     def columns(self, table: str, target: Target) -> list[str]:
         """The target's columns that the table has at the moment."""
-        with self.transaction, self.connection.cursor() as cursor:
+        with self.state.untracked(), self.connection.cursor() as cursor:
             cursor.execute(f"SELECT * FROM {self.quote(table)} WHERE 1 = 0")
             present = {column[0].lower() for column in cursor.description}
         return [column for column in target.columns if column in present]

@@ -11,10 +11,10 @@ from typing import Any
 from django import db
 from django.db.transaction import atomic
 
-from ...declarations.changes import Change
-from ...stores.database import Database, open_database
-from ...stores.transactions import Transaction
-from ...writes.delivery import publish
+from ...backends.connection_state import ConnectionState
+from ...capture.delivery import publish
+from ...freshness.database import Database, open_database
+from ...planning.changes import Change
 from .dialect import Dialect, NotATable, Target, Trigger
 from .mariadb import MariaDB
 from .postgresql import PostgreSQL
@@ -54,11 +54,11 @@ def _names(tables: Iterable[str]) -> str:
     return ", ".join(sorted(tables))
 
 
-def _dialect(database: Database, transaction: Transaction) -> Dialect | None:
+def _dialect(database: Database, state: ConnectionState) -> Dialect | None:
     """None where there is no outbox to write to."""
-    database.refresh(transaction)
+    database.refresh(state)
     prefix = database.catalog.prefix
-    return None if prefix is None else _DIALECTS[transaction.connection.vendor](transaction, prefix)
+    return None if prefix is None else _DIALECTS[state.connection.vendor](state, prefix)
 
 
 def _compare(dialect: Dialect, wanted: Collection[Target]) -> Survey:
@@ -84,31 +84,31 @@ def _compare(dialect: Dialect, wanted: Collection[Target]) -> Survey:
     return found
 
 
-def survey(database: Database, transaction: Transaction) -> Survey:
-    dialect = _dialect(database, transaction)
-    return _compare(dialect, targets(database, transaction)) if dialect else Survey()
+def survey(database: Database, state: ConnectionState) -> Survey:
+    dialect = _dialect(database, state)
+    return _compare(dialect, targets(database, state)) if dialect else Survey()
 
 
-def install(database: Database, transaction: Transaction, *, keep_unneeded: bool = False) -> Survey:
+def install(database: Database, state: ConnectionState, *, keep_unneeded: bool = False) -> Survey:
     """Returns how things stood before."""
-    return _apply(database, transaction, targets(database, transaction), keep_unneeded)
+    return _apply(database, state, targets(database, state), keep_unneeded)
 
 
-def uninstall(database: Database, transaction: Transaction) -> Survey:
-    return _apply(database, transaction, [], keep_unneeded=False)
+def uninstall(database: Database, state: ConnectionState) -> Survey:
+    return _apply(database, state, [], keep_unneeded=False)
 
 
 def _apply(
-    database: Database, transaction: Transaction, wanted: list[Target], keep_unneeded: bool
+    database: Database, state: ConnectionState, wanted: list[Target], keep_unneeded: bool
 ) -> Survey:
-    if not (dialect := _dialect(database, transaction)):
+    if not (dialect := _dialect(database, state)):
         return Survey()
     found = _compare(dialect, wanted)
     surplus = found.outdated + ([] if keep_unneeded else found.unneeded)
     if not (found.missing or surplus):
         return found
     together: AbstractContextManager[Any] = nullcontext()
-    if transaction.connection.features.can_rollback_ddl:
+    if state.connection.features.can_rollback_ddl:
         together = atomic(using=database.alias)
     with together:
         # The new before the old go, so that no write falls between them.
@@ -121,22 +121,22 @@ def _apply(
         dialect.tidy()
         # Nobody knows what was written while they were missing.
         for table in found.missing:
-            publish(transaction, Change(table, "TRIGGERS"))
+            publish(state, Change(table, "TRIGGERS"))
     return found
 
 
 def before_migrate(using: str, plan: Any = None, **kwargs: object) -> None:
     """Keep triggers out of the migrations' way, where they name columns."""
-    database, transaction = open_database(using)
-    if not plan or transaction.connection.vendor not in ("sqlite", "mysql"):
+    database, state = open_database(using)
+    if not plan or state.connection.vendor not in ("sqlite", "mysql"):
         return
-    dialect = _dialect(database, transaction)
+    dialect = _dialect(database, state)
     if not (dialect and dialect.installed()):
         return
-    wanted = [replace(target, columns=()) for target in targets(database, transaction)]
+    wanted = [replace(target, columns=()) for target in targets(database, state)]
     if any(migration.app_label == "cachecontract" for migration, _ in plan):
         wanted = []  # The outbox itself may be rebuilt or dropped.
-    _apply(database, transaction, wanted, keep_unneeded=False)
+    _apply(database, state, wanted, keep_unneeded=False)
 
 
 def after_migrate(using: str, **kwargs: object) -> None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...declarations.changes import name_of
 from ...models.bookkeeping import UNNUMBERED
+from ...planning.dependency_keys import digest_of
 from .dialect import EVENTS, MAX_ROWS, PREFIX, UNNAMED, RowDialect, Target, Trigger
 
 # Not RAND(), which has too few states, and which a session can seed.
@@ -48,7 +48,7 @@ class MariaDB(RowDialect):
         body = _BODY.format(
             # Unqualified, so that a copy of the database writes to its own.
             outbox="cachecontract_outbox",
-            state=f"@{PREFIX}{name_of(table, event, target.name, payload).hex()}",
+            state=f"@{PREFIX}{digest_of(table, event, target.name, payload).hex()}",
             mark=_MARK,
             limit=limit,
             unnumbered=UNNUMBERED,
@@ -59,7 +59,7 @@ class MariaDB(RowDialect):
         return Trigger(table, (f"{head} {body}",))
 
     def installed(self) -> dict[tuple[str, str], bool]:
-        found = self.transaction.query(
+        found = self.state.query(
             "SELECT event_object_table, trigger_name FROM information_schema.triggers "
             "WHERE trigger_schema = DATABASE() AND trigger_name REGEXP %s",
             [f"^{PREFIX}[0-9a-f]{{16}}$"],

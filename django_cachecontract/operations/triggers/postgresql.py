@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 
-from ...declarations.changes import name_of
+from ...planning.dependency_keys import digest_of
 from .dialect import (
     EVENTS,
     MAX_PAYLOAD,
@@ -62,11 +62,11 @@ class PostgreSQL(Dialect):
             max_rows=MAX_ROWS,
             max_payload=MAX_PAYLOAD,
         )
-        return f"{self.prefix}{PREFIX}record_{name_of(body).hex()}", body
+        return f"{self.prefix}{PREFIX}record_{digest_of(body).hex()}", body
 
     def triggers(self, target: Target) -> Iterator[Trigger]:
         # A statement fires the triggers of the table that it names, which may be a partition.
-        family = self.transaction.query(
+        family = self.state.query(
             "WITH RECURSIVE family(id) AS (SELECT to_regclass(%s)::oid UNION "
             "SELECT inhrelid FROM pg_inherits JOIN family ON inhparent = id) "
             "SELECT oid::regclass::text, relkind FROM pg_class JOIN family ON oid = id",
@@ -90,7 +90,7 @@ class PostgreSQL(Dialect):
                 yield Trigger(table, (create, always))
 
     def installed(self) -> dict[tuple[str, str], bool]:
-        found = self.transaction.query(
+        found = self.state.query(
             "SELECT tgrelid::regclass::text, tgname, tgenabled IN ('A', 'O') FROM pg_trigger "
             "JOIN pg_proc ON pg_proc.oid = tgfoid "
             "WHERE tgname ~ %s AND pronamespace::regnamespace::text || '.' = %s",
@@ -99,13 +99,11 @@ class PostgreSQL(Dialect):
         return {(table, name): enabled for table, name, enabled in found}
 
     def is_visible(self, table: str) -> bool:
-        return bool(
-            self.transaction.query("SELECT pg_table_is_visible(%s::regclass)", [table])[0][0]
-        )
+        return bool(self.state.query("SELECT pg_table_is_visible(%s::regclass)", [table])[0][0])
 
     def create(self, trigger: Trigger) -> None:
         function, body = self._function
-        if not self.transaction.query("SELECT to_regproc(%s)", [function])[0][0]:
+        if not self.state.query("SELECT to_regproc(%s)", [function])[0][0]:
             self.run(f"CREATE FUNCTION {function}{body}")
             self.run(f"REVOKE ALL ON FUNCTION {function}() FROM PUBLIC")
         super().create(trigger)
@@ -114,7 +112,7 @@ class PostgreSQL(Dialect):
         self.run(f"DROP TRIGGER IF EXISTS {name} ON {table}")
 
     def tidy(self) -> None:
-        unused = self.transaction.query(
+        unused = self.state.query(
             "SELECT oid::regprocedure::text FROM pg_proc WHERE proname ~ %s "
             "AND pg_has_role(proowner, 'USAGE') AND oid NOT IN (SELECT tgfoid FROM pg_trigger)",
             [f"^{PREFIX}record_[0-9a-f]{{16}}$"],

@@ -29,7 +29,7 @@ class SQLite(RowDialect):
 
     def _conflicts(self, table: str, event: str) -> Iterator[str]:
         """For each unique index, SQL for whether the new row may collide with another."""
-        query = self.transaction.query
+        query = self.state.query
         primary = query("SELECT name, 'BINARY' FROM pragma_table_info(%s) WHERE pk", [table])
         indexes = [primary] + [
             query("SELECT name, coll FROM pragma_index_xinfo(%s) WHERE key", [index])
@@ -66,7 +66,7 @@ class SQLite(RowDialect):
         return Trigger(table, (statement,))
 
     def installed(self) -> dict[tuple[str, str], bool]:
-        found = self.transaction.query(
+        found = self.state.query(
             "SELECT tbl_name, name FROM sqlite_master WHERE type = 'trigger' AND name GLOB %s",
             [PREFIX + "[0-9a-f]" * 16],
         )

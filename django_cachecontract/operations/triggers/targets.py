@@ -5,10 +5,10 @@ from __future__ import annotations
 from django.apps import apps
 from django.db import router
 
-from ...declarations import registry
-from ...declarations.tables import table_name, tables
-from ...stores.database import Database
-from ...stores.transactions import Transaction
+from ...backends.connection_state import ConnectionState
+from ...contracts import registry
+from ...freshness.database import Database
+from ...planning.tables import table_name, tables
 from .dialect import Target
 
 
@@ -16,14 +16,14 @@ def declared() -> bool:
     return any(contract.outside_writers for contract in registry.contracts().values())
 
 
-def targets(database: Database, transaction: Transaction) -> list[Target]:
+def targets(database: Database, state: ConnectionState) -> list[Target]:
     columns: dict[str, set[str]] = {}
     outside: set[str] = set()
     for contract in registry.contracts().values():
         if contract.model and not router.allow_migrate_model(database.alias, contract.model):
             continue
         try:
-            watches = database.plan(contract, transaction).watches
+            watches = database.plan(contract, state).watches
         except Exception:  # Reading the contract raises this, where somebody will see it.
             if contract.outside_writers:
                 raise

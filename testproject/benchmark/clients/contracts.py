@@ -3,8 +3,7 @@ from collections import Counter
 from django.db import connection
 from django.db.models import Q
 
-from django_cachecontract import CachedList, CachedRow, register, scope, tenant
-from django_cachecontract.stores import counters
+from django_cachecontract import CachedList, CachedRow, register, scope, tallies, tenant
 from django_cachecontract.tasks import drain_outbox
 
 from ..store.models import EXTRAS, Datasheet, Product
@@ -69,5 +68,5 @@ class Contracts(Orm):
         drain_outbox()
 
     def tiers(self):
-        totals = counters.totals()
-        return Counter({tier: totals[tier] for tier in counters.OUTCOMES})
+        totals = tallies.totals()
+        return Counter({tier: totals[tier] for tier in tallies.OUTCOMES})

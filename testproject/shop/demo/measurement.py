@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from django.db import connection
 from tqdm import tqdm
 
-from django_cachecontract import bypass
-from django_cachecontract.stores import counters
+from django_cachecontract import bypass, tallies
 from testproject.shop.demo.traffic import Traffic
 
 PAGES_PER_WRITE = 25
@@ -26,12 +25,12 @@ class Tally:
 
     @contextmanager
     def measure(self, actions: int) -> Iterator[None]:
-        before = Counter(counters.totals())
+        before = Counter(tallies.totals())
         with connection.execute_wrapper(self._count_query):
             start = time.perf_counter()
             yield
             self.seconds += time.perf_counter() - start
-        self.reads += counters.totals() - before
+        self.reads += tallies.totals() - before
         self.actions += actions
 
     def _count_query(self, execute, sql, *args):

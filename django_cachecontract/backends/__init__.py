@@ -1,0 +1,1 @@
+"""Where bytes live: process memory, Redis, and each supported database."""

@@ -1,0 +1,80 @@
+"""What the package needs from a database, where the SQL differs between them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from django.db.transaction import atomic
+
+from ...compat.connections import Connection
+
+Query = Callable[..., list[Any]]
+#: Migrations create this table last, so where it exists the others do.
+LAST_TABLE = "cachecontract_switch"
+
+
+class Dialect:
+    begin = "BEGIN"
+    #: An outbox row's payload, in a form that can be fetched whatever it holds.
+    payload = "payload"
+    #: Appended to a SELECT to hold its rows until the statement that changes them.
+    lock_for = {"UPDATE": " FOR UPDATE", "DELETE": " FOR UPDATE"}
+    #: The same, for a SELECT in an unobtrusive transaction.
+    lock_if_free = " FOR UPDATE"
+
+    def locate(self, query: Query) -> str | None:
+        """What goes before our tables' names, or None where they don't exist."""
+        raise NotImplementedError
+
+    def identity_sql(self, prefix: str) -> str:
+        """Two columns: what sets this database apart from its copies, and whether it may lag."""
+        raise NotImplementedError
+
+    def identity(self, reported: object) -> str:
+        return str(reported)
+
+    def seconds_ago(self, seconds: float) -> str:
+        raise NotImplementedError
+
+    def returns_rows(self, connection: Connection, verb: str) -> bool:
+        """Whether this kind of statement takes RETURNING."""
+        return bool(connection.features.can_return_rows_from_bulk_insert)
+
+    def in_transaction(self, connection: Connection) -> bool | None:
+        """What the driver says, or None if it can't tell."""
+        return None
+
+    def commits_by_itself(self, sql: str) -> bool:
+        """Whether this statement commits an open transaction, without saying so."""
+        return False
+
+    def session_state(self, sql: str) -> tuple[str, bool] | None:
+        """A state that it enters or leaves, in which a transaction of ours would do harm."""
+        return None
+
+    def has_failed(self, connection: Connection) -> bool:
+        """Whether COMMIT would roll back."""
+        return False
+
+    def isolation(self, connection: Connection, query: Query, *, customised: bool) -> str:
+        return "repeatable read"
+
+    def is_busy(self, error: BaseException | None) -> bool:
+        """Whether the driver's error means that somebody else holds a lock."""
+        return False
+
+    def has_written(self, query: Query) -> bool | None:
+        """Whether the open transaction wrote anything, by any means. None if that's unknown."""
+        return None
+
+    def describe(self, query: Query, tables: Collection[str]) -> tuple[list[str], bool]:
+        """The schemas that hold these tables now, and whether any has row-level security."""
+        return [], False
+
+    @contextmanager
+    def unobtrusive_transaction(self, connection: Connection, query: Query) -> Iterator[None]:
+        """For upkeep. It neither queues behind the application's transactions nor fails them."""
+        with atomic(using=connection.alias):
+            yield

@@ -1,0 +1,1 @@
+"""Connections to Redis, the breaker that guards them, and the ledger that is kept there."""

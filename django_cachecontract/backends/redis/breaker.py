@@ -1,0 +1,70 @@
+"""Stops calling a Redis that has failed, so that one timeout is all that an outage costs."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from redis.exceptions import RedisClusterException, RedisError
+
+from ... import clock, tallies
+
+logger = logging.getLogger("django_cachecontract")
+Result = TypeVar("Result")
+
+FIRST_PAUSE, LONGEST_PAUSE = 0.5, 4.0
+
+
+class RedisUnavailable(Exception):
+    """Redis failed, or the breaker is open. Nothing outside the stores sees this raised."""
+
+
+class Breaker:
+    """Opens at the first failure. After a pause, it lets one call through as a probe."""
+
+    def __init__(self, check_health: Callable[[], object]) -> None:
+        self.is_open = False
+        self._check_health = check_health
+        self._pause = FIRST_PAUSE
+        self._retry_at = clock.NEVER
+        self._lock = threading.Lock()
+
+    @property
+    def would_allow(self) -> bool:
+        return not self.is_open or clock.now() >= self._retry_at
+
+    def call(self, function: Callable[..., Result], *args: Any) -> Result:
+        probing = self.is_open
+        if probing:
+            with self._lock:
+                if not self.would_allow:
+                    raise RedisUnavailable("the breaker is open")
+                self._pause = min(2 * self._pause, LONGEST_PAUSE)
+                self._retry_at = clock.now() + self._pause
+        try:
+            if probing:
+                self._check_health()
+            result = function(*args)
+        except (RedisError, RedisClusterException, OSError) as error:
+            self.trip(error)
+            raise RedisUnavailable(type(error).__name__) from error
+        if probing and self.is_open:
+            self.close()
+            logger.warning("Redis is back: the breaker closed.")
+        return result
+
+    def close(self) -> None:
+        """For a caller who knows that Redis is well."""
+        self.is_open = False
+
+    def trip(self, error: Exception) -> None:
+        tallies.project.events["redis_error"] += 1
+        with self._lock:
+            if not self.is_open:
+                self.is_open, self._pause = True, FIRST_PAUSE
+                tallies.project.events["breaker_opened"] += 1
+                message = "Redis failed, so the breaker opened. Following the outbox. %s: %s"
+                logger.warning(message, type(error).__name__, error)
+            self._retry_at = clock.now() + self._pause

@@ -1,0 +1,188 @@
+"""A declaration with its defaults applied and its terms validated."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import fields
+from typing import Any, TypeAlias
+
+from django.apps import apps
+from django.db import DEFAULT_DB_ALIAS, router
+from django.db.models import ForeignKey, Model
+
+from ..conf import config, positive_number, suggest
+from ..exceptions import InvalidContract
+from .declarations import SHARED, Declaration, Vary
+
+TenantField: TypeAlias = "ForeignKey[Any, Any]"
+
+DEFAULT_TTL = 300.0
+DEFAULT_NEGATIVE_TTL = 30.0
+DEFAULT_MAX_BYTES = 2**20
+_DECIDES_ACCESS = re.compile(r"passw(or)?d|permission|^is_superuser$|^is_staff$", re.IGNORECASE)
+DEFAULTABLE = [f.name for f in fields(Declaration) if f.name not in {"name", "depends"}]
+
+
+def as_tuple(value: Any) -> tuple[Any, ...]:
+    if value is None:
+        return ()
+    return tuple(value) if isinstance(value, list | tuple) else (value,)
+
+
+class Contract:
+    """The terms of any kind of contract. Raises ``InvalidContract`` at the first mistake."""
+
+    #: None for a contract that caches something other than a model's rows.
+    model: type[Model] | None = None
+    #: Whether the application's own code makes the value.
+    is_computed = True
+
+    def __init__(self, declaration: Declaration, label: str) -> None:
+        self.declaration = declaration
+        self.label = label
+        self.name = declaration.name
+        self.tenant = self._decision("tenant", "the field that leads to the tenant, or SHARED")
+        self.scoped = self.tenant is not SHARED
+        self.owner = str(self._decision("owner", "the team that answers for this cache"))
+        self._decision("max_stale", "the seconds for which a replaced value may be served")
+        self.max_stale = self._number("max_stale", 0)
+        self.ttl = self._number("ttl", DEFAULT_TTL)
+        self.negative_ttl = min(self.ttl, self._number("negative_ttl", DEFAULT_NEGATIVE_TTL))
+        self.max_bytes = int(self._number("max_bytes", DEFAULT_MAX_BYTES))
+        self.hit_rate_target = self._number("hit_rate_target", 0) or None
+        if self.hit_rate_target and self.hit_rate_target > 1:
+            raise self.mistake("E005", "has a hit_rate_target above 1", "Write 90% as 0.9.")
+        self.version = str(self._term("version") or 1)
+        self.approved_by: str | None = str(self._term("approved_by") or "").strip() or None
+        self.outside_writers = self._flag("outside_writers")
+        self.refresh_ahead = self._flag("refresh_ahead")
+        self.stale_if_error = self._flag("stale_if_error")
+        self.stale_while_revalidate = self._flag("stale_while_revalidate")
+        self.vary: tuple[Vary, ...] = tuple(map(self._vary, as_tuple(self._term("vary"))))
+        #: Other models that are read, each with its tenant field if only that tenant's rows are.
+        self.depends: dict[type[Model], TenantField | None] = self._depends()
+        #: Whether the result can change with no write, so that only expiry bounds it.
+        self.changes_with_time = False
+        #: Whether an entry in Redis may say which tenant and key it is for.
+        self.may_store_keys = False
+        self.sensitive = False
+        if self._flag("sensitive"):
+            self.treat_as_sensitive("is sensitive")
+
+    def __repr__(self) -> str:
+        return f"<{type(self.declaration).__name__} {self.label}>"
+
+    @property
+    def routed_by(self) -> type[Model] | None:
+        """The model that routers are asked about."""
+        return self.model or next(iter(self.depends), None)
+
+    @property
+    def alias(self) -> str:
+        """The database to read. The primary, since a replica may be behind the invalidations."""
+        model = self.routed_by
+        return router.db_for_write(model) if model and router.routers else DEFAULT_DB_ALIAS
+
+    def identify(self, key: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """The key in its one spelling, and its id: the same in plain numbers and text."""
+        raise NotImplementedError
+
+    def mistake(self, check_id: str, what: str, hint: str) -> InvalidContract:
+        return InvalidContract(check_id, f"{self.label} {what}.", hint)
+
+    def treat_as_sensitive(self, why: str) -> None:
+        if not self.approved_by:
+            hint = "If data that decides access or money must be cached, set approved_by."
+            raise self.mistake("E008", f"{why}, and nobody approved caching it", hint)
+        if self.declaration.stale_if_error or self.declaration.stale_while_revalidate:
+            hint = "Remove stale_if_error and stale_while_revalidate."
+            raise self.mistake("E009", f"{why}, so it can't serve stale values", hint)
+        self.sensitive = True
+        self.stale_if_error = self.stale_while_revalidate = False
+
+    def models_held(self) -> Iterator[type[Model]]:
+        """The models whose rows an entry holds."""
+        return iter(())
+
+    def guard_access_data(self) -> None:
+        if secret := next(self._access_data(), None):
+            self.treat_as_sensitive(f"holds {secret}")
+
+    def _access_data(self) -> Iterator[str]:
+        for model in [*list(self.models_held()), *self.depends]:
+            meta = (model._meta.concrete_model or model)._meta
+            if meta.app_label == "auth" or _DECIDES_ACCESS.search(meta.object_name or ""):
+                yield f"{meta.label} rows"
+            for field in meta.concrete_fields:
+                target = field.related_model._meta.label if field.related_model else ""
+                if _DECIDES_ACCESS.search(field.name) or target == "auth.Group":
+                    yield f"{meta.label}.{field.name}"
+
+    def _term(self, name: str) -> Any:
+        value = getattr(self.declaration, name)
+        return config().DEFAULTS.get(name) if value is None else value
+
+    def _decision(self, name: str, meaning: str) -> Any:
+        value = self._term(name)
+        if value is None or not str(value).strip():
+            hint = f"Set {name} to {meaning}, here or in CACHECONTRACT['DEFAULTS']."
+            raise self.mistake("E004", f"has no {name}", hint)
+        return value
+
+    def _number(self, name: str, default: float) -> float:
+        value = self._term(name)
+        if value is None:
+            return default
+        if name == "negative_ttl" and not value:
+            return 0
+        if number := positive_number(value):
+            return number
+        hint = "Give a positive number. Durations are seconds or a timedelta."
+        raise self.mistake("E005", f"has {name}={value!r}", hint)
+
+    def _flag(self, name: str) -> bool:
+        value = self._term(name)
+        if value not in (None, True, False):
+            raise self.mistake("E005", f"has {name}={value!r}", "Give True or False.")
+        return bool(value)
+
+    def _vary(self, by: Any) -> Vary:
+        if callable(by):
+            return by  # type: ignore[no-any-return]
+        if str(by).lower() in ("user", "locale"):
+            return str(by).lower()
+        raise self.mistake("E005", f"varies by {by!r}", "Give 'user', 'locale' or a function.")
+
+    def _depends(self) -> dict[type[Model], TenantField | None]:
+        given = self.declaration.depends
+        named = given if isinstance(given, Mapping) else dict.fromkeys(as_tuple(given))
+        found = {self._find_model(reference): field for reference, field in named.items()}
+        return {model: self._tenant_field(model, field) for model, field in found.items()}
+
+    def _tenant_field(self, model: type[Model], name: str | None) -> TenantField | None:
+        if name is None:
+            return None
+        for field in model._meta.concrete_fields:
+            if (
+                self.scoped
+                and isinstance(field, ForeignKey)
+                and name in (field.name, field.attname)
+            ):
+                return field
+        raise self.wrongly_narrowed(model)
+
+    def wrongly_narrowed(self, model: type[Model]) -> InvalidContract:
+        hint = "Name that model's foreign key to the tenant, on a tenant-scoped contract."
+        return self.mistake("E010", f"can't narrow {model._meta.label} in depends", hint)
+
+    def _find_model(self, reference: Any) -> type[Model]:
+        if isinstance(reference, type) and issubclass(reference, Model):
+            return reference
+        known = {m._meta.label: m for m in apps.get_models(include_auto_created=True)}
+        own_app = self.label.partition(".")[0]
+        for label, model in known.items():
+            if label.lower() in (str(reference).lower(), f"{own_app}.{reference}".lower()):
+                return model
+        what = f"depends on {reference!r}, which isn't a model"
+        raise self.mistake("E010", what, suggest(reference, list(known)))

@@ -1,0 +1,1 @@
+"""How a process learns of changes, and how recently it is sure to have heard of all of them."""

@@ -1,0 +1,90 @@
+"""What happens around a unit of work, a request or a Celery task, outside its transactions."""
+
+from __future__ import annotations
+
+import logging
+from contextvars import Token
+from typing import Any
+
+from django.db import connections
+
+from . import clock
+from .backends.connection_state import ConnectionState
+from .context import Scope, current_scope, current_tenant
+from .contracts import registry
+from .freshness.database import Database, databases
+from .signals import idle
+
+logger = logging.getLogger("django_cachecontract")
+
+IDLE_INTERVAL = 1.0
+_last_idle = clock.NEVER
+
+
+def needs_early_check() -> bool:
+    """Whether reads have been unable to catch up from inside the views' transactions."""
+    return any(map(_needs_early_check, list(databases.values())))
+
+
+def _needs_early_check(database: Database) -> bool:
+    follower = database.follower
+    return follower.has_been_blocked and not (
+        follower.stamp.position and follower.is_within(_tightest_bound() / 2)
+    )
+
+
+def _tightest_bound() -> float:
+    return min((contract.max_stale for contract in registry.contracts().values()), default=1)
+
+
+def check_early(scope: Scope) -> None:
+    for database in filter(_needs_early_check, list(databases.values())):
+        state = ConnectionState.of(connections[database.alias])
+        if not state.is_open:
+            database.prove(state, scope.sequence, _tightest_bound())
+
+
+def has_chores() -> bool:
+    if not databases:
+        return False
+    return clock.now() - _last_idle > IDLE_INTERVAL or any(
+        database.has_chores for database in list(databases.values())
+    )
+
+
+def do_chores() -> None:
+    global _last_idle
+    try:
+        for database in list(databases.values()):
+            if database.has_chores:
+                database.do_chores(ConnectionState.of(connections[database.alias]))
+    except Exception:  # The unit's own work is done, and must not fail for this.
+        logger.exception("Upkeep failed.")
+    if clock.now() - _last_idle > IDLE_INTERVAL:
+        _last_idle = clock.now()
+        idle.send_robust(None)
+
+
+_task_tokens: dict[str, list[tuple[Token[Scope | None], Token[object]]]] = {}
+
+
+def start_task(task_id: str, task: Any, **kwargs: object) -> None:
+    # An eager task runs inside its caller, whose writes it must see. Like any other, it gets no
+    # tenant, so that it behaves in tests as it will on a worker.
+    scope = Scope(current_scope.get())
+    _task_tokens.setdefault(task_id, []).append(
+        (current_scope.set(scope), current_tenant.set(None))
+    )
+    if needs_early_check():
+        check_early(scope)
+
+
+def finish_task(task_id: str, **kwargs: object) -> None:
+    if stack := _task_tokens.get(task_id):
+        scope_token, tenant_token = stack.pop()
+        if not stack:
+            del _task_tokens[task_id]
+        current_tenant.reset(tenant_token)
+        current_scope.reset(scope_token)
+    if has_chores():
+        do_chores()

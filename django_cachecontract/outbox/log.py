@@ -1,0 +1,153 @@
+"""The outbox as a log: append to it, and read it from a cursor. ``upkeep`` numbers and prunes it.
+
+Rows become visible in commit order, which no id follows. So committed rows are numbered in batches
+under one lock, and a follower asks for those that are unnumbered or numbered after its cursor.
+"""
+
+from __future__ import annotations
+
+import logging
+import secrets
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from itertools import islice
+
+from ..backends.connection_state import ConnectionState
+from ..models.bookkeeping import UNNUMBERED
+from ..planning.changes import Change
+from ..planning.dependency_keys import EVERYTHING
+from ..planning.watches import Watches
+
+logger = logging.getLogger("django_cachecontract")
+
+BATCH_ROWS = 5_000
+PAGE_ROWS = 2 * BATCH_ROWS
+#: Past this many names, the remaining changes count as table-wide.
+MAX_DEPENDENCY_KEYS = 30_000
+_MAX_LOOKUPS = 900
+
+
+def new_outbox_id() -> int:
+    return secrets.randbits(62) + 1
+
+
+def insert_sql(prefix: str) -> str:
+    return f"INSERT INTO {prefix}cachecontract_outbox (mark, payload)"
+
+
+def append(state: ConnectionState, prefix: str, change: Change) -> int:
+    outbox_id = new_outbox_id()
+    state.execute(f"{insert_sql(prefix)} VALUES (%s, %s)", [outbox_id, change.encode()])
+    return outbox_id
+
+
+@dataclass
+class Page:
+    """What lies after a cursor."""
+
+    cursor: int
+    #: Whether the page reaches the end of the log.
+    complete: bool = True
+    #: The cursor is from before the log's start.
+    too_old: bool = False
+    #: The database has lost something that the follower saw: it was restored, or replaced.
+    rewound: bool = False
+    #: Changes that the follower hasn't seen.
+    changes: list[Change] = field(default_factory=list)
+    #: Marks that the next page will hold again, and known marks that it won't.
+    unnumbered: list[int] = field(default_factory=list)
+    settled: list[int] = field(default_factory=list)
+
+    @property
+    def has_gap(self) -> bool:
+        return self.too_old or self.rewound
+
+
+def read(state: ConnectionState, prefix: str, cursor: int | None, seen: Collection[int]) -> Page:
+    """Read on from ``cursor``, or from the end if it is None. ``seen`` marks were committed."""
+    page = _read(state, prefix, cursor, seen)
+    if page.has_gap and page.complete:
+        # Learn the new end's marks now: they are what will give away the next restore.
+        too_old, page = page.too_old, _read(state, prefix, None, ())
+        page.too_old, page.rewound = too_old, page.rewound or not too_old
+    return page
+
+
+def _read(state: ConnectionState, prefix: str, cursor: int | None, seen: Collection[int]) -> Page:
+    outbox = f"{prefix}cachecontract_outbox"
+    rows = state.query(
+        f"SELECT last_batch, pruned_through, NULL FROM {prefix}cachecontract_log UNION ALL "
+        f"SELECT * FROM (SELECT batch, mark, {state.dialect.payload} FROM {outbox} "
+        f"WHERE batch > %s ORDER BY batch LIMIT {PAGE_ROWS}) page",
+        [UNNUMBERED - 1 if cursor is None else min(cursor, UNNUMBERED)],
+    )
+    extent = [row for row in rows if row[2] is None]
+    if not extent:
+        return Page(0, complete=False, rewound=True)
+    [(last_batch, pruned_through, _)] = extent
+    if cursor not in (None, last_batch, pruned_through):
+        assert cursor is not None
+        if cursor < pruned_through:
+            return Page(last_batch, too_old=True)
+        issued = f"SELECT 1 FROM {outbox} WHERE batch = %s LIMIT 1"
+        if cursor > last_batch or not state.query(issued, [cursor]):
+            return Page(last_batch, rewound=True)
+
+    page = Page(last_batch)
+    rows = [row for row in rows if row[2] is not None]
+    if len(rows) == PAGE_ROWS:  # The last batch in the page may be cut short.
+        cut = max(row[0] for row in rows)
+        rows = [row for row in rows if row[0] < cut]
+        start = last_batch if cursor is None else cursor
+        page = Page(max((row[0] for row in rows), default=start), complete=False)
+    own = state.outbox_ids if rows else ()
+    for batch, outbox_id, payload in rows:
+        if outbox_id in own:
+            continue
+        if outbox_id not in seen:
+            page.changes.append(decode(outbox_id, payload))
+        if batch != UNNUMBERED:
+            if outbox_id in seen:
+                page.settled.append(outbox_id)
+        elif outbox_id > 0 or not state.is_open:
+            # A trigger's row may be this transaction's own, and must be met again once committed.
+            page.unnumbered.append(outbox_id)
+    if page.complete and seen:
+        present = {row[1] for row in rows}
+        if missing := list(
+            islice((outbox_id for outbox_id in seen if outbox_id not in present), _MAX_LOOKUPS)
+        ):
+            page.rewound = not _all_exist(state, outbox, missing)
+            page.settled += missing
+    return page
+
+
+def _all_exist(state: ConnectionState, outbox: str, outbox_ids: list[int]) -> bool:
+    if any(outbox_id.bit_length() > 63 for outbox_id in outbox_ids):  # Garbage from Redis.
+        return False
+    places = ", ".join(["%s"] * len(outbox_ids))
+    found = state.query(f"SELECT 1 FROM {outbox} WHERE mark IN ({places})", outbox_ids)
+    return len(found) == len(outbox_ids)
+
+
+def written_by_triggers(state: ConnectionState, prefix: str) -> dict[int, str]:
+    """Payloads by mark."""
+    columns = f"mark, {state.dialect.payload}"
+    return dict(state.query(f"SELECT {columns} FROM {prefix}cachecontract_outbox WHERE mark < 0"))
+
+
+def decode(outbox_id: int, payload: str) -> Change:
+    try:
+        return Change.decode(payload)
+    except ValueError:
+        logger.error("Outbox row %s can't be decoded, so it invalidates everything.", outbox_id)
+        return Change.of_keys("UNDECODABLE", EVERYTHING)
+
+
+def dependency_keys_of(changes: Iterable[Change], watches: Watches) -> set[bytes]:
+    names: set[bytes] = set()
+    for change in changes:
+        if len(names) > MAX_DEPENDENCY_KEYS and change.columns:
+            change = Change(change.table, change.verb, changed=change.changed)
+        names |= change.affected_keys(watches)
+    return names

@@ -1,0 +1,46 @@
+"""How entries and writes find each other.
+
+An entry lists the *dependency keys* of what it was read from, and a change is turned into the
+dependency keys that it affects. They are digests of tables, columns and values, never of contracts,
+so that releases with different contracts invalidate for each other.
+"""
+
+from __future__ import annotations
+
+from hashlib import blake2b
+
+DependencyKey = bytes
+DEPENDENCY_KEY_BYTES = 8
+Value = str | None
+_PURGE = b"\0\0"
+
+
+def digest_of(*parts: Value) -> bytes:
+    return blake2b(ascii(parts).encode(), digest_size=DEPENDENCY_KEY_BYTES).digest()
+
+
+#: Every entry depends on this name.
+EVERYTHING = digest_of("everything")
+#: Tells each process to read the switches again.
+SWITCHES = digest_of("switches")
+#: Tells each process to let go of its entries' bytes, rather than only distrust them.
+ERASE = digest_of("erase")
+
+
+def canonical(value: object) -> Value:
+    """One spelling of a column's value, from a driver, a query parameter or JSON."""
+    if value is None:
+        return None
+    return str(int(value)) if isinstance(value, bool) else str(value)
+
+
+def purge_key(contract: str | None = None, tenant: object = None, key: object = None) -> bytes:
+    """The name of a contract, a tenant, a contract within a tenant, or one normalised key."""
+    parts = map(str, key) if isinstance(key, tuple) else ()
+    name = digest_of("purge", contract, canonical(tenant), "key" if key is not None else "", *parts)
+    return _PURGE + name[len(_PURGE) :]
+
+
+def is_purge(name: bytes) -> bool:
+    """After a change to such a name, no stale value may be served."""
+    return name.startswith(_PURGE) or name == EVERYTHING

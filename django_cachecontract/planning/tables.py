@@ -1,0 +1,99 @@
+"""What the models say about each table, and which tables a piece of SQL mentions."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+from django.apps import apps
+from django.db import models
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+from ..contracts.keys import AnyField, stored_as
+
+_ONE_SPELLING = {"BooleanField", "DateField", "UUIDField"}
+_TEXT = {"CharField", "TextField", "SlugField"}
+_IDENTIFIER = r"""(?:"[^"]+"|`[^`]+`|[\w$]+)"""
+_DJANGOS_ALIAS = re.compile(r"[a-z]{1,2}\d+")
+_PATH = re.compile(
+    rf"(?:\b(?P<keyword>FROM|JOIN|AS)\b\s*)?(?P<path>{_IDENTIFIER}(?:\s*\.\s*{_IDENTIFIER})*)",
+    re.IGNORECASE,
+)
+
+
+def table_name(db_table: str) -> str:
+    """A table's name without its schema, quotes or case. Merging two tables is safe."""
+    return db_table.rpartition(".")[2].strip('"`[] ').lower()
+
+
+@dataclass
+class Table:
+    name: str
+    primary_key: tuple[str, ...]
+    generated: frozenset[str]
+    #: Unmanaged models may stand for views, or for tables whose "primary key" repeats.
+    managed: bool
+    #: Tables with a foreign key to this one, and those that the database itself cascades to.
+    referrers: set[str] = field(default_factory=set)
+    cascades: set[str] = field(default_factory=set)
+
+
+def tables() -> dict[str, Table]:
+    return _tables(len(apps.get_models(include_auto_created=True)))
+
+
+@lru_cache(maxsize=1)
+def _tables(model_count: int) -> dict[str, Table]:
+    every = [m._meta for m in apps.get_models(include_auto_created=True) if not m._meta.proxy]
+    found: dict[str, Table] = {}
+    for meta in every:
+        name = table_name(meta.db_table)
+        primary_key = tuple(str(f.column).lower() for f in meta.pk_fields)
+        generated = frozenset(str(f.column).lower() for f in meta.concrete_fields if f.generated)
+        found[name] = Table(name, primary_key, generated, meta.managed and name not in found)
+    for meta in every:
+        for key in meta.local_fields:
+            if isinstance(key, models.ForeignKey) and not isinstance(key.related_model, str):
+                target = found.get(table_name(key.related_model._meta.db_table))
+                if target:
+                    target.referrers.add(table_name(meta.db_table))
+                    if hasattr(key.remote_field.on_delete, "on_delete_sql"):
+                        target.cascades.add(table_name(meta.db_table))
+    return found
+
+
+def tables_read(sql: str) -> Counter[str]:
+    """How many times a query reads from each model's table."""
+    known = tables()
+    found: Counter[str] = Counter()
+    for match in _PATH.finditer(sql):
+        keyword = (match["keyword"] or "").upper()
+        qualifier = table_name(match["path"].rpartition(".")[0])
+        # A name after AS is an alias, and one after a table or Django's alias for it is a column.
+        is_column = qualifier in known or _DJANGOS_ALIAS.fullmatch(qualifier)
+        is_table = keyword in ("FROM", "JOIN") or not (keyword or is_column)
+        if is_table and (name := table_name(match["path"])) in known:
+            found[name] += 1
+    return found
+
+
+def has_plain_lookup(column: AnyField) -> bool:
+    """Whether filtering by a value is SQL's ``=``, so that ``IN`` finds the same rows."""
+    exact = stored_as(column).get_lookup("exact")
+    return bool(
+        exact and exact.__module__.startswith("django.db.") and exact.lookup_name == "exact"
+    )
+
+
+def has_one_spelling(column: AnyField, connection: BaseDatabaseWrapper) -> bool:
+    """Whether the database finds two values equal only if ``canonical()`` spells them alike."""
+    target = stored_as(column)
+    if not (has_plain_lookup(column) and type(target).db_type.__module__.startswith("django.db.")):
+        return False
+    kind = target.get_internal_type()
+    if kind in _TEXT:
+        # MySQL's collations ignore case, accents and trailing spaces.
+        return connection.vendor != "mysql" and not getattr(target, "db_collation", None)
+    return kind in _ONE_SPELLING or kind.endswith(("IntegerField", "AutoField"))

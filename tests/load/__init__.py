@@ -1,0 +1,1 @@
+"""Nothing breaks but many read at once, and the database must be spared."""
