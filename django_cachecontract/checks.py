@@ -46,7 +46,7 @@ def _setting_mistakes() -> Iterator[InvalidContract]:
         if name not in DEFAULTABLE:
             message = f"CACHECONTRACT['DEFAULTS'] has an unknown key {name!r}."
             yield InvalidContract("E020", message, suggest(name, DEFAULTABLE))
-    if given.CACHE not in settings.CACHES:
+    if given.CACHE is not None and given.CACHE not in settings.CACHES:
         message = f"CACHECONTRACT['CACHE'] is {given.CACHE!r}, which isn't in CACHES."
         yield InvalidContract("E021", message, suggest(given.CACHE, list(settings.CACHES)))
     resolver = given.TENANT_RESOLVER

@@ -7,7 +7,8 @@ from datetime import timedelta
 from difflib import get_close_matches
 from functools import cache
 from math import isfinite
-from typing import Any, TypeVar
+from types import NoneType, UnionType
+from typing import Any, TypeVar, get_args, get_origin
 
 from django.conf import settings
 from django.core.signals import setting_changed
@@ -18,9 +19,11 @@ from .exceptions import InvalidContract
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    CACHE: str = "default"
+    CACHE: str | None = "default"
+    TENANT_MODEL: Any = None
     TENANT_RESOLVER: Any = None
     DEFAULTS: Mapping[str, Any] = field(default_factory=dict)
+    QUERIES: Mapping[str, Any] = field(default_factory=dict)
     CACHE_STATUS: bool | None = None
     PROCESS_MEMORY: int = 64 * 2**20
     MAX_CONCURRENT_LOADS: int = 8
@@ -72,10 +75,10 @@ def _clean(name: str, value: Any, kind: Any) -> Any:
             return kind(number)
         expected = "a positive number"
     else:
-        kind = getattr(kind, "__origin__", kind)
-        if kind is Any or isinstance(value, kind):
+        options = get_args(kind) if isinstance(kind, UnionType) else (get_origin(kind) or kind,)
+        if kind is Any or isinstance(value, options):
             return value
-        expected = f"a {getattr(kind, '__name__', kind)}"
+        expected = " or ".join("None" if o is NoneType else f"a {o.__name__}" for o in options)
     raise InvalidContract("E021", f"CACHECONTRACT[{name!r}] is {value!r}.", f"Give {expected}.")
 
 

@@ -1,4 +1,5 @@
 from django.core.exceptions import ImproperlyConfigured
+from django.db import DatabaseError
 
 
 class TenantRequired(RuntimeError):
@@ -7,6 +8,10 @@ class TenantRequired(RuntimeError):
 
 class InvalidKey(ValueError, TypeError):
     """A key, tenant or vary value can't be what the contract is keyed by."""
+
+
+class StaleCopy(DatabaseError):
+    """A bare ``save()`` of a cached copy whose row has changed or gone. Nothing was written."""
 
 
 class ListTooLong(RuntimeError):

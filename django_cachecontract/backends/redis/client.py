@@ -188,10 +188,12 @@ class ClusterClient(RedisClient):
 @cache
 def redis_client() -> RedisClient | None:
     """The process's link to Redis, or None in embedded mode."""
-    backend = caches[config().CACHE]
+    if (name := config().CACHE) is None:
+        return None
+    backend = caches[name]
     if not isinstance(backend, RedisCache):
         return None
-    alias = settings.CACHES[config().CACHE]
+    alias = settings.CACHES[name]
     return (ClusterClient if config().REDIS_CLUSTER else RedisClient)(backend, alias)
 
 
