@@ -20,15 +20,12 @@ _FLAT = IMMUTABLE - {UUID}
 
 def footprint(entry: Entry, source: Source, vary: tuple[str, ...]) -> int:
     size = (
-        _ENTRY
-        + len(entry.dependency_keys) * _NAME
-        + _size_of(entry.key + vary)
-        + _size_of(entry.raw)
+        _ENTRY + len(entry.dependency_keys) * _NAME + size_of(entry.key + vary) + size_of(entry.raw)
     )
     if isinstance(source, RowSource):
         size += len(entry.raw) * _size_of_template(source.layout)
     elif not isinstance(entry.copy, partial):
-        size += _size_of(entry.copy())  # An immutable result is kept beside its pickle.
+        size += size_of(entry.copy())  # An immutable result is kept beside its pickle.
     return size
 
 
@@ -39,12 +36,12 @@ def _size_of_template(layout: Layout) -> int:
     return _TEMPLATE + values + len(layout.converters) * _CONVERTED + related
 
 
-def _size_of(value: Any) -> int:
+def size_of(value: Any) -> int:
     if isinstance(value, tuple | list):
         parts = value
     elif isinstance(value, dict):
         parts = [*value, *value.values()]
     else:
         return getsizeof(value) + (0 if type(value) in _FLAT else _CONVERTED)
-    each = getsizeof if _FLAT.issuperset(map(type, parts)) else _size_of
+    each = getsizeof if _FLAT.issuperset(map(type, parts)) else size_of
     return getsizeof(value) + sum(map(each, parts))

@@ -97,7 +97,12 @@ def _load(batch: BatchRead, wanted: list[KeyLookup], blobs: list[tuple[bytes, by
     elif may_hold_unseen_writes(batch):
         unfit = "own write"
     for each, loaded in zip(wanted, results, strict=True):
-        each.unfit = each.unfit or unfit or loaded.unfit
+        each.unfit = (
+            each.unfit
+            or unfit
+            or getattr(loaded, "unfit", None)
+            or getattr(loaded, "refusal", None)
+        )
         entry, body = _entry(batch, each, loaded, stamp, started, seconds)
         if each.unfit:
             batch.answer(each, entry, "bypass", each.unfit)
