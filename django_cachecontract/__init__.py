@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from .context import bypass, scope, tenant
 from .contracts.declarations import SHARED, CachedList, CachedRow, CachedValue
-from .exceptions import InvalidKey, TenantRequired
+from .exceptions import InvalidKey, StaleCopy, TenantRequired
 from .functions import cached
 from .registration import Contracts, register
 
@@ -19,6 +19,7 @@ __all__ = [
     "Contracts",
     "InvalidKey",
     "Reader",
+    "StaleCopy",
     "TenantRequired",
     "bypass",
     "cached",
