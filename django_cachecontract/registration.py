@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
-from weakref import WeakKeyDictionary
 
+from django.apps import apps
 from django.db.models import Model
 from django.db.models.signals import class_prepared
 from django.dispatch import receiver
+from django.utils.module_loading import import_string
 
 from .compat.models import allow_meta_option
 from .conf import suggest
 from .contracts import registry
 from .contracts.contract import as_tuple
-from .contracts.declarations import ModelDeclaration
+from .contracts.declarations import CachedQueries, Declaration
 
 if TYPE_CHECKING:
     from .reads.reader import Reader
@@ -35,16 +36,16 @@ class Contracts(Generic[Row]):
     def __getattr__(self, name: str) -> Reader[Row]:
         if name.startswith("_"):
             raise AttributeError(name)
-        # The read path imports this app's models, which can't be done while apps are loading.
-        from .reads.reader import Reader
-
         declared = registry.declared_for(self._model)
         if name not in declared:
             label = self._model._meta.label
             raise AttributeError(
                 f"{label} has no cache contract {name!r}. {suggest(name, list(declared))}"
             )
-        reader: Reader[Row] = Reader(lambda: registry.resolve(self._model, name))
+        path = registry.kind_of(declared[name]).reader
+        if path is None:
+            raise AttributeError(f"{self._model._meta.label}.{name} is read through the ORM.")
+        reader: Reader[Row] = import_string(path)(partial(registry.resolve, self._model, name))
         setattr(self, name, reader)
         return reader
 
@@ -65,28 +66,17 @@ class _PerModel:
             return self._by_model.setdefault(owner, Contracts(owner))
 
 
-#: The call of ``register()`` that each declaration came from.
-_calls: WeakKeyDictionary[ModelDeclaration, object] = WeakKeyDictionary()
-
-
-def _outline(declaration: object) -> tuple[object, ...]:
-    return type(declaration), getattr(declaration, "name", None), getattr(declaration, "key", None)
-
-
-def register(model: type[Model], *contracts: ModelDeclaration | Sequence[ModelDeclaration]) -> None:
+def register(model: type[Model], *contracts: Declaration | Sequence[Declaration]) -> None:
     """Declare contracts for a model whose ``Meta`` isn't yours. Call it in ``ready()``."""
     if not (isinstance(model, type) and issubclass(model, Model)) or model._meta.abstract:
         raise TypeError(f"register() takes a concrete model class, not {model!r}.")
-    taken = getattr(model, "cached", None)
     groups = (given if isinstance(given, set) else as_tuple(given) for given in contracts)
     listed = [each for group in groups for each in group]
-    # Tests that change or isolate apps run ready() again. That declares nothing new.
-    caller = sys._getframe(1)
-    call = (model, caller.f_code, caller.f_lineno, [_outline(each) for each in listed])
-    if any(_calls.get(old) == call for old in registry.declared_for(model).values()):
-        return
-    _calls.update({each: call for each in listed if isinstance(each, ModelDeclaration)})
-    registry.add(model, listed, name_is_free=taken is None or isinstance(taken, Contracts))
+    taken = getattr(model, "cached", None)
+    # Cached queries are read through the ORM, so they need no attribute.
+    needs_attribute = not all(isinstance(each, CachedQueries) for each in listed)
+    is_free = taken is None or isinstance(taken, Contracts)
+    registry.add(model, listed, name_is_free=is_free or not needs_attribute)
     if taken is None:
         model.cached = _PerModel()  # type: ignore[attr-defined]
 
@@ -95,3 +85,5 @@ def register(model: type[Model], *contracts: ModelDeclaration | Sequence[ModelDe
 def _register_from_meta(sender: type[Model], **kwargs: object) -> None:
     if contracts := getattr(sender._meta, "cache_contracts", None):
         register(sender, contracts)
+    elif sender._meta.apps is apps:
+        registry.note_change()  # A wildcard in QUERIES may match it.

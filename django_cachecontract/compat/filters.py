@@ -7,6 +7,7 @@ from typing import Any
 from django.db.models import Lookup, QuerySet
 from django.db.models.expressions import Col
 from django.db.models.query import ModelIterable
+from django.db.models.sql import Query
 
 
 def gives_plain_rows(rows: QuerySet[Any]) -> bool:
@@ -37,3 +38,9 @@ def _comparable(part: Any, table: str) -> object:
     if isinstance(column, Col) and column.alias == table and part.rhs_is_direct_value():
         return column.target, part.lookup_name, part.rhs
     return object()  # A join's alias may stand for another table in another query.
+
+
+def outline_of_subquery(value: object) -> tuple[object, str] | None:
+    """The model and the filters of a queryset or a subquery. None for anything else."""
+    query = getattr(value, "query", value)
+    return (query.model, str(query.where)) if isinstance(query, Query) else None

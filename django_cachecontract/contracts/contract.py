@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from typing import Any, TypeAlias
@@ -14,13 +13,13 @@ from django.db.models import ForeignKey, Model
 from ..conf import config, positive_number, suggest
 from ..exceptions import InvalidContract
 from .declarations import SHARED, Declaration, Vary
+from .sensitivity import access_data
 
 TenantField: TypeAlias = "ForeignKey[Any, Any]"
 
 DEFAULT_TTL = 300.0
 DEFAULT_NEGATIVE_TTL = 30.0
 DEFAULT_MAX_BYTES = 2**20
-_DECIDES_ACCESS = re.compile(r"passw(or)?d|permission|^is_superuser$|^is_staff$", re.IGNORECASE)
 DEFAULTABLE = [f.name for f in fields(Declaration) if f.name not in {"name", "depends"}]
 
 
@@ -37,6 +36,8 @@ class Contract:
     model: type[Model] | None = None
     #: Whether the application's own code makes the value.
     is_computed = True
+    #: The terms that this kind of contract doesn't take from ``DEFAULTS``.
+    ignored_defaults: frozenset[str] = frozenset()
 
     def __init__(self, declaration: Declaration, label: str) -> None:
         self.declaration = declaration
@@ -59,6 +60,8 @@ class Contract:
         self.refresh_ahead = self._flag("refresh_ahead")
         self.stale_if_error = self._flag("stale_if_error")
         self.stale_while_revalidate = self._flag("stale_while_revalidate")
+        #: For how long the process's last freshness check is trusted. 0 checks in every scope.
+        self.check_every = self._check_every()
         self.vary: tuple[Vary, ...] = tuple(map(self._vary, as_tuple(self._term("vary"))))
         #: Other models that are read, each with its tenant field if only that tenant's rows are.
         self.depends: dict[type[Model], TenantField | None] = self._depends()
@@ -95,33 +98,28 @@ class Contract:
         if not self.approved_by:
             hint = "If data that decides access or money must be cached, set approved_by."
             raise self.mistake("E008", f"{why}, and nobody approved caching it", hint)
-        if self.declaration.stale_if_error or self.declaration.stale_while_revalidate:
-            hint = "Remove stale_if_error and stale_while_revalidate."
+        given = self.declaration
+        if given.stale_if_error or given.stale_while_revalidate or given.check_every:
+            hint = "Remove stale_if_error, stale_while_revalidate and check_every."
             raise self.mistake("E009", f"{why}, so it can't serve stale values", hint)
         self.sensitive = True
         self.stale_if_error = self.stale_while_revalidate = False
+        self.check_every = 0
 
     def models_held(self) -> Iterator[type[Model]]:
         """The models whose rows an entry holds."""
         return iter(())
 
     def guard_access_data(self) -> None:
-        if secret := next(self._access_data(), None):
-            self.treat_as_sensitive(f"holds {secret}")
-
-    def _access_data(self) -> Iterator[str]:
         for model in [*list(self.models_held()), *self.depends]:
-            meta = (model._meta.concrete_model or model)._meta
-            if meta.app_label == "auth" or _DECIDES_ACCESS.search(meta.object_name or ""):
-                yield f"{meta.label} rows"
-            for field in meta.concrete_fields:
-                target = field.related_model._meta.label if field.related_model else ""
-                if _DECIDES_ACCESS.search(field.name) or target == "auth.Group":
-                    yield f"{meta.label}.{field.name}"
+            if found := access_data(model):
+                return self.treat_as_sensitive(f"holds {found}")
 
     def _term(self, name: str) -> Any:
         value = getattr(self.declaration, name)
-        return config().DEFAULTS.get(name) if value is None else value
+        if value is None and name not in self.ignored_defaults:
+            return config().DEFAULTS.get(name)
+        return value
 
     def _decision(self, name: str, meaning: str) -> Any:
         value = self._term(name)
@@ -134,12 +132,19 @@ class Contract:
         value = self._term(name)
         if value is None:
             return default
-        if name == "negative_ttl" and not value:
+        if name in ("negative_ttl", "check_every") and not value:
             return 0
         if number := positive_number(value):
             return number
         hint = "Give a positive number. Durations are seconds or a timedelta."
         raise self.mistake("E005", f"has {name}={value!r}", hint)
+
+    def _check_every(self) -> float:
+        seconds = self._number("check_every", 0)
+        if seconds > self.max_stale and self.declaration.check_every is not None:
+            hint = "Lower check_every, or raise max_stale."
+            raise self.mistake("E005", "has a check_every above its max_stale", hint)
+        return min(seconds, self.max_stale)
 
     def _flag(self, name: str) -> bool:
         value = self._term(name)

@@ -1,4 +1,4 @@
-"""The contracts as users write them. ``terms`` validates them and fills in the defaults."""
+"""The contracts as users write them. A ``Contract`` is one of these, checked and completed."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -42,6 +42,7 @@ class Declaration:
     outside_writers: bool | None = None
     stale_if_error: bool | None = None
     stale_while_revalidate: bool | None = None
+    check_every: Duration | None = None
     refresh_ahead: bool | None = None
     vary: Vary | Sequence[Vary] | None = None
     depends: ModelReference | Sequence[ModelReference] | Mapping[Any, str | None] = ()
@@ -77,3 +78,10 @@ class CachedValue(ModelDeclaration):
     """Whatever ``loader`` computes from the rows that share a key."""
 
     loader: Callable[[QuerySet[Any]], object] | None = None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class CachedQueries(Declaration):
+    """The model's ordinary ORM queries. Left out, ``tenant`` is found from its foreign keys."""
+
+    name: str = "queries"

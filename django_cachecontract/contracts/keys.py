@@ -94,9 +94,9 @@ class KeyField:
 
     def _value_of(self, instance: models.Model) -> Any:
         field = self.field
-        if field.related_model and isinstance(instance, _concrete(field.related_model)):
+        if field.related_model and isinstance(instance, concrete(field.related_model)):
             value = getattr(instance, field.target_field.attname)  # type: ignore[attr-defined]
-        elif field.primary_key and isinstance(instance, _concrete(field.model)):
+        elif field.primary_key and isinstance(instance, concrete(field.model)):
             value = getattr(instance, field.attname)
         else:
             raise self._invalid(f"a {instance._meta.label} instance")
@@ -109,9 +109,9 @@ class KeyField:
         return InvalidKey(f"{self.label}: {self.field.name!r} ({kind}) can't be {what}.")
 
 
-def _concrete(model: Any) -> type[models.Model]:
-    concrete: type[models.Model] = model._meta.concrete_model
-    return concrete
+def concrete(model: Any) -> type[models.Model]:
+    found: type[models.Model] = model._meta.concrete_model
+    return found
 
 
 def stable_identity(value: object, what: str) -> str:

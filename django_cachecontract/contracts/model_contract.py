@@ -5,28 +5,29 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from django.core.exceptions import FieldDoesNotExist, FieldError
+from django.core.exceptions import FieldError
 from django.db import models
 from django.db.models import Model, Q, QuerySet
 from django.db.models.functions import Now, Random
 
 from ..conf import positive_number, suggest
 from ..exceptions import InvalidKey
-from .contract import Contract, as_tuple
+from .contract import as_tuple
 from .declarations import CachedList, CachedRow, CachedValue, ModelDeclaration
 from .keys import AnyField, KeyField
+from .table_contract import TableContract
 
 MAX_LIST_ROWS = 10_000
 _AMBIENT_MANAGERS = ("django.contrib.sites.", "django_scopes.", "django_multitenant.")
 
 
-class ModelContract(Contract):
-    model: type[Model]
+class ModelContract(TableContract):
+    """A ``CachedRow``, ``CachedList`` or ``CachedValue``."""
+
     declaration: ModelDeclaration
 
     def __init__(self, model: type[Model], declaration: ModelDeclaration) -> None:
-        super().__init__(declaration, f"{model._meta.label}.{declaration.name}")
-        self.model = model
+        super().__init__(model, declaration)
         self.is_row = isinstance(declaration, CachedRow)
         self.is_list = isinstance(declaration, CachedList)
         self.loader = getattr(declaration, "loader", None)
@@ -38,10 +39,6 @@ class ModelContract(Contract):
         # A custom field may be an encrypted one.
         self.may_store_keys = not self.vary and all(part.is_built_in for part in self.key_fields)
         self._clean_type = self.key_fields[0].clean_type if len(self.key_fields) == 1 else None
-        self.tenant_model: type[Model] | None = None
-        self.tenant_path: list[models.ForeignKey[Any, Any]] = []
-        if self.scoped:
-            self._follow_tenant_path()
         self.order_by = self._ordering() if self.is_list else ()
         self.limit = self._limit()
         if isinstance(declaration, CachedValue) and not callable(self.loader):
@@ -51,10 +48,6 @@ class ModelContract(Contract):
             raise self.mistake("E003", "has a key that isn't unique within its tenant", hint)
         self._check_query()
         self.guard_access_data()
-
-    @property
-    def tenant_lookup(self) -> str:
-        return "__".join([*(field.name for field in self.tenant_path), "pk"])
 
     def identify(self, key: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         fields = self.key_fields
@@ -84,38 +77,13 @@ class ModelContract(Contract):
             rows = rows.select_related(*self.select_related)
         return rows if self.loader else rows.order_by(*self.order_by)
 
-    def _field(self, model: type[Model], name: Any, role: str) -> AnyField:
-        try:
-            field = model._meta.pk if name == "pk" else model._meta.get_field(name)
-        except (FieldDoesNotExist, TypeError):
-            field = None
-        if not isinstance(field, models.Field) or field.many_to_many:
-            known = [f.name for f in model._meta.concrete_fields]
-            what = f"has {name!r} in {role}, which isn't a column of {model._meta.label}"
-            raise self.mistake("E001", what, suggest(name, known))
-        return field
-
     def _key_fields(self) -> Iterator[AnyField]:
         for name in as_tuple(self.declaration.key):
-            field = self._field(self.model, name, "key")
+            field = self.column(self.model, name, "key")
             if isinstance(field, models.JSONField) or hasattr(field, "base_field"):
                 hint = "Key by columns that hold one value each."
                 raise self.mistake("E001", f"is keyed by the structured field {name!r}", hint)
             yield from self.model._meta.pk_fields if field is self.model._meta.pk else [field]
-
-    def _follow_tenant_path(self) -> None:
-        model = self.model
-        names = [] if self.tenant in ("pk", model._meta.pk.name) else str(self.tenant).split("__")
-        if self.tenant != "pk" and not names and model._meta.pk.is_relation:
-            names = [self.tenant]
-        for name in names:
-            field = self._field(model, name, "tenant")
-            if not isinstance(field, models.ForeignKey):
-                hint = "Name foreign keys that lead to the tenant model, or 'pk' on that model."
-                raise self.mistake("E006", f"has the tenant {name!r}, which is no relation", hint)
-            self.tenant_path.append(field)
-            model = field.related_model
-        self.tenant_model = model._meta.concrete_model
 
     def _ordering(self) -> tuple[Any, ...]:
         given = as_tuple(getattr(self.declaration, "order_by", ())) or self.model._meta.ordering
@@ -136,10 +104,10 @@ class ModelContract(Contract):
 
     def _key_is_unique(self) -> bool:
         known = {part.field for part in self.key_fields}
-        if len(self.tenant_path) == 1:
-            known.add(self.tenant_path[0])
-        elif self.scoped and not self.tenant_path:
+        if self.scoped and not self.tenant_steps:
             return True
+        if len(self.tenant_steps) == 1:
+            known.add(self.tenant_steps[0])
         concrete = self.model._meta.concrete_model or self.model
         for model in [concrete, *concrete._meta.get_parent_list()]:
             meta = model._meta

@@ -1,109 +1,190 @@
-"""Every contract in the project, by model and by label."""
+"""Every contract in the project, by model and by label.
+
+A declaration is turned into a contract once. A later declaration renews only the indexes, so the
+contracts that exist, and everything that was prepared for them, stay as they are.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 from django.apps import apps
 from django.db.models import Model
 
-from ..conf import on_reset, suggest
+from ..conf import config, on_reset, suggest
 from ..exceptions import InvalidContract
 from .contract import Contract
-from .declarations import CachedList, CachedRow, CachedValue, ModelDeclaration
-from .keys import KeyField
+from .declarations import CachedList, CachedQueries, CachedRow, CachedValue, Declaration
+from .keys import KeyField, concrete
 from .model_contract import ModelContract
+from .policy import Policy, find_model, model_labels, read_policy
+from .queries_contract import QueriesContract
+from .repeats import is_repeat
+from .table_contract import TableContract
+from .tenancy import belongs_to_tenant, kind_of_id
 
-AnyContract = TypeVar("AnyContract", bound=Contract)
+
+class Kind(NamedTuple):
+    #: Takes a model and a declaration.
+    contract: Callable[[type[Model], Any], TableContract]
+    #: The dotted path of the class behind ``Model.cached.name``, which takes a function that gives
+    #: the contract. It is a path because readers import models, which can't be done so early.
+    reader: str | None
+
+
+_KEYED = Kind(ModelContract, "django_cachecontract.reads.reader.Reader")
+#: What a model may declare, by the class of the declaration.
+kinds: dict[type[Declaration], Kind] = {
+    CachedRow: _KEYED,
+    CachedList: _KEYED,
+    CachedValue: _KEYED,
+    CachedQueries: Kind(QueriesContract, None),
+}
 
 _declared: dict[type[Model], list[Any]] = {}
 _name_taken: set[type[Model]] = set()
 #: Contracts that belong to no model, by label.
 _standalone: dict[str, Callable[[], Contract]] = {}
-#: Changes whenever what is derived from the registry must be derived again.
+#: Rises whenever there may be other contracts than before.
 revision = 0
 
 
 def add(model: type[Model], declarations: Iterable[Any], *, name_is_free: bool) -> None:
     own = _declared.setdefault(model, [])
-    own.extend([new for new in declarations if not any(new is old for old in own)])
+    # Tests that change or isolate apps run ready() again, which declares nothing new.
+    own.extend([new for new in declarations if not any(is_repeat(old, new) for old in own)])
     if not name_is_free:
         _name_taken.add(model)
-    _forget()
+    note_change()
 
 
 def add_standalone(label: str, make: Callable[[], Contract]) -> Callable[[], Contract]:
-    """Add a contract that belongs to no model. Returns a function that gives its terms."""
+    """Add a contract that belongs to no model. Returns a function that gives it."""
+    global revision
     _standalone[label] = make
-    _forget()
+    contracts.cache_clear()
+    revision += 1
     return partial(_resolve_standalone, label)
 
 
-def declared_for(model: type[Model]) -> dict[str, ModelDeclaration]:
+def kind_of(declaration: object) -> Kind:
+    return next(kind for known, kind in kinds.items() if isinstance(declaration, known))
+
+
+def _is_usable(declaration: Any) -> bool:
+    return (
+        isinstance(declaration, tuple(kinds))
+        and isinstance(declaration.name, str)
+        and declaration.name.isidentifier()
+        and not declaration.name.startswith("_")
+    )
+
+
+def declared_for(model: type[Model]) -> dict[str, Declaration]:
     """A model's declarations by name. A proxy has those of the model that it stands for too."""
     parent = model._meta.proxy_for_model
-    own = {d.name: d for d in _declared.get(model, ()) if isinstance(d, ModelDeclaration)}
+    own = {each.name: each for each in _declared.get(model, ()) if _is_usable(each)}
     return {**(declared_for(parent) if parent else {}), **own}
 
 
-@cache
-def resolve(model: type[Model], name: str) -> ModelContract:
+def resolve(model: type[Model], name: str) -> TableContract:
     """The contract's validated terms. Servers don't run checks, so reads validate here too."""
-    contract = _terms(model, name)
-    if sum(getattr(other, "name", None) == name for other in _declared.get(model, ())) > 1:
-        raise contract.mistake("E002", "is declared twice", "Give each contract its own name.")
-    tenants = tenant_model()
-    if tenants and contract.scoped and contract.tenant_model is not tenants:
-        what = f"leads to {contract.tenant_model!r}, but the tenant model is {tenants._meta.label}"
-        raise contract.mistake("E006", what, "All tenant fields must point to one model.")
-    return _with_tenancy_checked(contract)
+    return _resolve(model, declared_for(model)[name])
 
 
-def _with_tenancy_checked(contract: AnyContract) -> AnyContract:
-    tenants = tenant_model()
-    for model, field in contract.depends.items():
-        if field and tenants and field.related_model._meta.concrete_model is not tenants:
-            raise contract.wrongly_narrowed(model)
-    if tenants and not contract.scoped and not contract.approved_by:
-        for held in [*contract.models_held(), *contract.depends]:
-            if _points_to(held, tenants, set()):
-                what = f"is SHARED, but {held._meta.label} rows belong to a {tenants._meta.label}"
-                hint = "Name the tenant field, or set approved_by to who decided to share them."
-                raise contract.mistake("E007", what, hint)
+def _resolve(model: type[Model], declaration: Declaration) -> TableContract:
+    if isinstance(declaration, CachedQueries) and declaration.tenant is None:
+        contract: TableContract = _with_inferred_tenant(model, declaration, tenant_model())
+    else:
+        contract = _built(model, declaration)
+    for other in _declared.get(model, ()):
+        both_queries = isinstance(other, CachedQueries) and isinstance(declaration, CachedQueries)
+        is_rival = both_queries or getattr(other, "name", None) == declaration.name
+        if is_rival and other is not declaration and _owns(model, declaration):
+            raise contract.mistake("E002", "is declared twice", "Give each contract its own name.")
+    _check_tenancy(contract, tenant_model(), tenant_field())
+    return contract
+
+
+def _owns(model: type[Model], declaration: Declaration) -> bool:
+    """Whether it isn't only inherited by a proxy."""
+    return not model._meta.proxy or declaration in _declared.get(model, ())
+
+
+def _resolve_standalone(label: str) -> Contract:
+    contract = _built_standalone(_standalone[label])
+    _check_tenancy(contract, tenant_model(), tenant_field())
     return contract
 
 
 @cache
-def _terms(model: type[Model], name: str) -> ModelContract:
-    return ModelContract(model, declared_for(model)[name])
+def _built(model: type[Model], declaration: Declaration) -> TableContract:
+    return kind_of(declaration).contract(model, declaration)
+
+
+_with_inferred_tenant = cache(QueriesContract)
 
 
 @cache
-def _resolve_standalone(label: str) -> Contract:
-    return _with_tenancy_checked(_standalone[label]())
+def _built_standalone(make: Callable[[], Contract]) -> Contract:
+    return make()
 
 
-def _points_to(model: type[Model], target: type[Model], seen: set[type[Model]]) -> bool:
-    seen.add(model)
-    parents = [
-        field.related_model._meta.concrete_model or field.related_model
-        for field in model._meta.concrete_fields
-        if field.related_model
-    ]
-    return target in parents or any(_points_to(p, target, seen) for p in parents if p not in seen)
+@cache
+def _check_tenancy(contract: Contract, tenants: type[Model] | None, ids: KeyField | None) -> None:
+    if isinstance(contract, TableContract) and contract.scoped and ids:
+        if column := contract.tenant_column:
+            if kind_of_id(column) != kind_of_id(ids.field):
+                what = f"has the tenant {column.name!r}, which is no relation and holds other ids"
+                hint = f"A tenant's id is {kind_of_id(ids.field)}, as in {ids.field}."
+                raise contract.mistake("E006", what, hint)
+        elif tenants and contract.tenant_model is not tenants:
+            what = f"leads to {contract.tenant_model!r}, but the tenant model is"
+            hint = "All tenant fields must point to one model."
+            raise contract.mistake("E006", f"{what} {tenants._meta.label}", hint)
+    for model, field in contract.depends.items():
+        if field and tenants and concrete(field.related_model) is not tenants:
+            raise contract.wrongly_narrowed(model)
+    if tenants and not contract.scoped and not contract.approved_by:
+        for held in [*contract.models_held(), *contract.depends]:
+            if belongs_to_tenant(held, tenants):
+                what = f"is SHARED, but {held._meta.label} rows belong to a {tenants._meta.label}"
+                hint = "Name the tenant field, or set approved_by to who decided to share them."
+                raise contract.mistake("E007", what, hint)
 
 
 def _installed() -> list[type[Model]]:
     return [model for model in _declared if model._meta.apps is apps and not model._meta.swapped]
 
 
+@cache
+def policy() -> Policy:
+    """What ``CACHECONTRACT["QUERIES"]`` declares and skips."""
+    own = {
+        concrete(model)
+        for model in _installed()
+        if any(isinstance(each, CachedQueries) for each in _declared[model])
+    }
+    try:
+        return read_policy(own)
+    except InvalidContract:
+        return Policy()  # The settings themselves are mistaken, and a check says so.
+
+
+def _on_models() -> Iterator[tuple[type[Model], Declaration]]:
+    for model in _installed():
+        for declaration in {d.name: d for d in _declared[model] if _is_usable(d)}.values():
+            yield model, declaration
+    yield from policy().declarations.items()
+
+
 def _attempts() -> Iterator[tuple[type[Model] | None, Contract | InvalidContract]]:
     makers: list[tuple[type[Model] | None, Callable[[], Contract]]] = [
-        (model, partial(resolve, model, name))
-        for model in _installed()
-        for name in dict.fromkeys(d.name for d in _declared[model] if _is_usable(d))
+        (model, partial(_resolve, model, declaration)) for model, declaration in _on_models()
     ]
     makers += [(None, partial(_resolve_standalone, label)) for label in _standalone]
     for model, make in makers:
@@ -113,15 +194,6 @@ def _attempts() -> Iterator[tuple[type[Model] | None, Contract | InvalidContract
             yield model, mistake
 
 
-def _is_usable(declaration: Any) -> bool:
-    return (
-        isinstance(declaration, CachedRow | CachedList | CachedValue)
-        and isinstance(declaration.name, str)
-        and declaration.name.isidentifier()
-        and not declaration.name.startswith("_")
-    )
-
-
 @cache
 def contracts() -> dict[str, Contract]:
     """The valid contracts, by label."""
@@ -129,7 +201,36 @@ def contracts() -> dict[str, Contract]:
     return {contract.label: contract for contract in sorted(found, key=lambda c: c.label)}
 
 
+@cache
+def query_contracts() -> Mapping[type[Model], tuple[QueriesContract, ...]]:
+    """For each model whose table may be read from the cache, the contracts that say so.
+
+    A model or its proxy has one. An automatic many-to-many table has those of both its ends.
+    """
+    found: dict[type[Model], tuple[QueriesContract, ...]] = {
+        concrete(contract.model): (contract,)
+        for contract in contracts().values()
+        if isinstance(contract, QueriesContract)
+    }
+    for model in apps.get_models(include_auto_created=True) if found else ():
+        meta = model._meta
+        if meta.proxy and concrete(model) in found:
+            found[model] = found[concrete(model)]
+        elif meta.auto_created and model not in found and model not in policy().skipped:
+            ends = [concrete(key.related_model) for key in meta.fields if key.related_model]
+            if all(end in found for end in ends):
+                found[model] = tuple(dict.fromkeys(found[end][0] for end in ends))
+    return found
+
+
 def mistakes() -> Iterator[tuple[type[Model] | None, InvalidContract]]:
+    try:
+        tenant_model()
+    except InvalidContract as mistake:
+        yield None, mistake
+        return  # Every contract would repeat it.
+    for wrong in policy().mistakes:
+        yield None, wrong
     for model in _installed():
         label = model._meta.label
         if model in _name_taken:
@@ -137,7 +238,8 @@ def mistakes() -> Iterator[tuple[type[Model] | None, InvalidContract]]:
             yield model, InvalidContract("E011", message, "Rename it, to make room for contracts.")
         if not all(map(_is_usable, _declared[model])):
             message = f"{label} declares something that isn't a named contract."
-            hint = "List CachedRow, CachedList or CachedValue, each named like an attribute."
+            names = ", ".join(kind.__name__ for kind in kinds)
+            hint = f"List any of {names}, each named like an attribute."
             yield model, InvalidContract("E002", message, hint)
     for owner, result in _attempts():
         if isinstance(result, InvalidContract):
@@ -154,37 +256,58 @@ def find(label: str) -> Contract:
     return matches[0]
 
 
+def _naming_a_tenant() -> Iterator[TableContract]:
+    for model, declaration in _on_models():
+        with suppress(InvalidContract):
+            yield _built(model, declaration)
+
+
 @cache
 def tenant_model() -> type[Model] | None:
-    """The model that most tenant fields point to. Those that point elsewhere are mistakes."""
-    votes = []
-    for model in _installed():
-        for name in declared_for(model):
-            try:
-                votes.append(_terms(model, name).tenant_model)
-            except InvalidContract:
-                continue
-    return max(dict.fromkeys(filter(None, votes)), key=votes.count, default=None)
+    """``TENANT_MODEL``, or else the model that most tenant fields point to."""
+    if (named := config().TENANT_MODEL) is not None:
+        if model := find_model(named):
+            return concrete(model)
+        message = f"CACHECONTRACT['TENANT_MODEL'] is {named!r}, which isn't an installed model."
+        raise InvalidContract("E021", message, suggest(named, model_labels()))
+    votes = Counter(filter(None, (contract.tenant_model for contract in _naming_a_tenant())))
+    return max(votes, key=votes.__getitem__, default=None)
 
 
 @cache
 def tenant_field() -> KeyField | None:
-    model = tenant_model()
-    return KeyField(model._meta.pk, f"The tenant ({model._meta.label})") if model else None
+    """What spells a tenant's id: the tenant model's primary key, or a column that holds one."""
+    if model := tenant_model():
+        return _key_field(model._meta.pk, f"The tenant ({model._meta.label})")
+    column = next(filter(None, (each.tenant_column for each in _naming_a_tenant())), None)
+    return _key_field(column, "The tenant") if column else None
+
+
+_key_field = cache(KeyField)
 
 
 def tenant_id(tenant: object) -> object:
     """One spelling of a tenant, given as an instance or a primary key."""
     if tenant is None:
         return None
-    if field := tenant_field():
-        return field.normalise(tenant)
-    return str(getattr(tenant, "pk", tenant))
+    field = tenant_field()
+    if field is None:
+        return str(getattr(tenant, "pk", tenant))
+    if type(tenant) is field.clean_type:
+        return tenant
+    return field.normalise(tenant if tenant_model() else getattr(tenant, "pk", tenant))
+
+
+def note_change() -> None:
+    """Renew the indexes, since a model or a declaration was added."""
+    global revision
+    for index in (policy, contracts, query_contracts, tenant_model, tenant_field):
+        index.cache_clear()
+    revision += 1
 
 
 @on_reset
 def _forget() -> None:
-    global revision
-    revision += 1
-    for derived in (resolve, _terms, _resolve_standalone, contracts, tenant_model, tenant_field):
-        derived.cache_clear()
+    for built in (_built, _with_inferred_tenant, _built_standalone, _check_tenancy):
+        built.cache_clear()
+    note_change()

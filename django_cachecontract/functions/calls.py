@@ -12,7 +12,7 @@ from ..exceptions import InvalidKey
 from ..planning.plans import Key, Plan
 from ..reads.computed import ComputedSource
 from ..reads.reader import Reader
-from ..reads.sources import Request, Source
+from ..reads.source import LoadContext, Source
 from .arguments import Digest, digest
 from .siblings import NeedsSiblings, Run, run_without, siblings_in
 
@@ -23,7 +23,7 @@ _call: ContextVar[tuple[Digest, Callable[[], object]] | None] = ContextVar(
 
 
 class CallSource(ComputedSource):
-    def compute(self, request: Request, key: Key) -> object:
+    def compute(self, request: LoadContext, key: Key) -> object:
         call = _call.get()
         if call is None or (call[0],) != key:
             raise InvalidKey(f"{self.plan.contract.label} can be loaded only by calling it.")

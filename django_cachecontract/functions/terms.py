@@ -33,6 +33,7 @@ class Terms(TypedDict, total=False):
     outside_writers: bool
     stale_if_error: bool
     stale_while_revalidate: bool
+    check_every: Duration
 
 
 def refuse_unknown(terms: Mapping[str, object]) -> None:

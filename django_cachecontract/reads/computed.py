@@ -7,9 +7,9 @@ import pickle
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from contextvars import ContextVar
 from copy import deepcopy
 from functools import partial
+from sys import getsizeof
 from typing import Any
 
 from django.db import connections
@@ -24,24 +24,25 @@ from ..exceptions import UndeclaredDependency
 from ..planning.plans import Key, QueryPlan, rows_of
 from ..planning.tables import tables_read
 from .instances import IMMUTABLE
-from .sources import Loaded, Request, Source, ambient_manager
+from .outcomes import Reason
+from .source import LoadContext, Loaded, Source
+from .source import computing as computing
+from .sources import PlannedSource, ambient_manager
 
+_UUID_BYTES = getsizeof(2**128)
 #: Tells the rows that a loader was given from other reads of the same table.
 _GIVEN_ROWS = "1 = 1 /* cached rows */"
-
-#: The computation that cached reads are being made for, if any.
-computing: ContextVar[Computation | None] = ContextVar("cachecontract_computing", default=None)
 
 
 class Computation:
     """Watches one run of a loader, as a database wrapper and through nested cached reads."""
 
-    def __init__(self, source: Source, request: Request) -> None:
+    def __init__(self, source: Source, request: LoadContext) -> None:
         self.contract = source.plan.contract
         self.request = request
         self.dependencies = source.plan.dependencies
         self.dependency_keys: dict[bytes, None] = {}
-        self.unfit: str | None = None
+        self.unfit: Reason | None = None
         self.expires = float("inf")
 
     def __call__(self, execute: Any, sql: Any, params: Any, many: bool, context: Any) -> Any:
@@ -53,7 +54,7 @@ class Computation:
     def _check(self, sql: str, alias: str) -> None:
         read = tables_read(sql)
         if read and alias != self.request.connection.alias:
-            self.unfit = "other database"  # Perhaps a replica, and perhaps behind.
+            self.unfit = Reason.OTHER_DATABASE  # Perhaps a replica, and perhaps behind.
         given = sql.count(_GIVEN_ROWS)
         allowed = Counter({table: n * given for table, n in self.dependencies.tables.items()})
         if undeclared := sorted((read - allowed).keys() - self.dependencies.declared):
@@ -74,26 +75,29 @@ class Computation:
         if problem:
             raise UndeclaredDependency(f"{outer.label} reads {inner.label}: {problem}.")
         if alias != self.request.connection.alias:
-            self.unfit = "other database"
-        elif inner.max_stale < outer.max_stale:
-            self.unfit = "looser bound"
+            self.unfit = Reason.OTHER_DATABASE
+        elif inner.max_stale < outer.max_stale or inner.check_every > outer.check_every:
+            self.unfit = Reason.LOOSER_BOUND
 
-    def inherit(self, entry: Entry, unfit: str | None) -> None:
+    def inherit(self, entry: Entry, unfit: Reason | None) -> None:
         self.dependency_keys.update(dict.fromkeys(entry.dependency_keys))
         self.expires = min(self.expires, entry.expires)
         self.unfit = self.unfit or unfit
 
+    def refuse(self, reason: Reason) -> None:
+        self.unfit = self.unfit or reason
 
-class ComputedSource(Source):
+
+class ComputedSource(PlannedSource):
     """The raw value is the pickled result."""
 
-    def compute(self, request: Request, key: Key) -> object:
+    def compute(self, request: LoadContext, key: Key) -> object:
         raise NotImplementedError
 
-    def load(self, request: Request, keys: Sequence[Key]) -> list[Loaded]:
+    def load(self, request: LoadContext, keys: Sequence[Key]) -> list[Loaded]:
         return [self._load(request, key) for key in keys]
 
-    def _load(self, request: Request, key: Key) -> Loaded:
+    def _load(self, request: LoadContext, key: Key) -> Loaded:
         computation = Computation(self, request)
         with ExitStack() as stack:
             for connection in connections.all():
@@ -122,17 +126,21 @@ class ComputedSource(Source):
         value = pickle.loads(raw)
         return (lambda: value) if type(value) in IMMUTABLE else partial(pickle.loads, raw)
 
+    def prepared_bytes(self, raw: Any, copy: Callable[[], Any]) -> int:
+        # An immutable result is kept beside its pickle. It is flat, unless it is a UUID.
+        return 0 if isinstance(copy, partial) else getsizeof(copy()) + _UUID_BYTES
+
     def same(self, one: Any, other: Any) -> bool:
         return bool(one == other or pickle.loads(one) == pickle.loads(other))
 
-    def read_plainly(self, request: Request, keys: Sequence[Key]) -> dict[Key, Any]:
+    def read_plainly(self, request: LoadContext, keys: Sequence[Key]) -> dict[Key, Any]:
         return {key: self.compute(request, key) for key in keys}
 
 
 class ValueSource(ComputedSource):
     plan: QueryPlan
 
-    def compute(self, request: Request, key: Key) -> object:
+    def compute(self, request: LoadContext, key: Key) -> object:
         contract = self.plan.contract
         if self.plan.manager_has_changed(request.connection):
             raise ambient_manager(contract)

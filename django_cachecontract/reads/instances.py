@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from sys import getsizeof
 from typing import Any
 from uuid import UUID
 
@@ -18,6 +19,8 @@ from ..compat.queries import Compiled, Selection
 IMMUTABLE = frozenset(
     {type(None), bool, int, float, str, bytes, Decimal, UUID, date, datetime, time, timedelta}
 )
+#: A prototype without its dict, and the largest value that a field converts another to.
+_PROTOTYPE_BYTES, _CONVERTED_BYTES = 250, 112
 _new, _set = object.__new__, object.__setattr__
 
 
@@ -39,6 +42,13 @@ class Layout:
         #: A custom field may return anything, and may depend on who is asking.
         self.custom = {name for name, i in self.places.items() if query.has_custom_converter(i)}
         self.related = [Layout(query, alias, related) for related in selection.related]
+        #: About how much memory a ``RowPrototype`` holds, beyond its row.
+        self.prototype_bytes: int = (
+            _PROTOTYPE_BYTES
+            + getsizeof({name: None for name in self.places})  # noqa: C420 (it grows as theirs do)
+            + len(self.converters) * _CONVERTED_BYTES
+            + sum(related.prototype_bytes for related in self.related)
+        )
         track_copies(self.model)
         self.is_plain = builds_plainly(self.model)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from ..compat.connections import Connection
@@ -16,49 +16,40 @@ from ..planning.dependencies import Linked
 from ..planning.dependency_keys import canonical
 from ..planning.plans import MAX_LINKED_ROWS, OUT_OF_RANGE, Key, Plan, QueryPlan
 from .instances import Layout, RowPrototype, list_copier
+from .source import LoadContext
+from .source import Loaded as Loaded
+from .source import Source as Source
 
 Row = tuple[Any, ...]
 
 
-@dataclass(slots=True)
-class Loaded:
-    raw: Any
-    #: What the value turned out to depend on, beyond what its key says.
-    dependency_keys: Sequence[bytes] = ()
-    #: Why it must not be cached, if it mustn't.
-    unfit: str | None = None
-    #: It must not outlive the cached values that it was computed from.
-    expires: float = float("inf")
+Request = LoadContext
 
 
-@dataclass(frozen=True, slots=True)
-class Request:
-    """Whom a load is for."""
+class PlannedSource(Source):
+    """Loads values whose dependencies a contract's plan knows."""
 
-    connection: Connection
-    tenant: object
-    vary: tuple[str, ...]
-
-
-class Source:
     def __init__(self, plan: Plan, alias: str) -> None:
-        self.plan = plan
-        self.alias = alias
+        super().__init__(plan, alias)
+        self._tenant_keys = lru_cache(maxsize=1_024)(self._keys_for_tenant)
 
-    def load(self, request: Request, keys: Sequence[Key]) -> list[Loaded]:
-        raise NotImplementedError
+    def dependency_keys(self, context: LoadContext, key: Key) -> Sequence[bytes]:
+        parameters = self.plan.parameters(context.connection, context.tenant, key)
+        found = [*self._tenant_keys(parameters[0])]
+        for pinned in self.plan.dependencies.pinned:
+            if len(pinned.parameters) > 1 and pinned.parameters[0] != 0:
+                found += pinned.names(parameters)[1:]
+            elif any(pinned.parameters):
+                found.append(pinned.exact_key(parameters))
+        return found
 
-    def prepare(self, raw: Any) -> Callable[[], Any] | None:
-        """What copies the value, or None if there is no value."""
-        raise NotImplementedError
-
-    def same(self, one: Any, other: Any) -> bool:
-        """Whether two raw values stand for the same result."""
-        return bool(one == other or repr(one) == repr(other))  # NaN isn't equal to itself.
-
-    def read_plainly(self, request: Request, keys: Sequence[Key]) -> dict[Key, Any]:
-        """The values as the ORM gives them. Keys with no value are left out."""
-        raise NotImplementedError
+    def _keys_for_tenant(self, tenant: object) -> list[bytes]:
+        found = []
+        for pinned in self.plan.dependencies.pinned:
+            found.append(pinned.watch.key())
+            if pinned.parameters[:1] == (0,):
+                found.append(pinned.watch.key([canonical(tenant)]))
+        return found
 
     def linked_keys(
         self, connection: Connection, parameters: list[Any], rows: Sequence[Row]
@@ -101,7 +92,7 @@ def run(connection: Connection, sql: Sql, parameters: Sequence[Any]) -> list[Row
     return rows
 
 
-class RowSource(Source):
+class RowSource(PlannedSource):
     """For ``CachedRow`` and ``CachedList``. The raw value is a tuple of rows."""
 
     plan: QueryPlan
@@ -112,11 +103,11 @@ class RowSource(Source):
         self.layout = Layout(plan.query, alias)
         self._has_binary = plan.query.selects_binary()
 
-    def load(self, request: Request, keys: Sequence[Key]) -> list[Loaded]:
-        plan, connection = self.plan, request.connection
+    def load(self, context: LoadContext, keys: Sequence[Key]) -> list[Loaded]:
+        plan, connection = self.plan, context.connection
         if plan.manager_has_changed(connection):
             raise ambient_manager(self.contract)
-        parameters = [plan.parameters(connection, request.tenant, key) for key in keys]
+        parameters = [plan.parameters(connection, context.tenant, key) for key in keys]
         batched = self._batch(connection, parameters) if len(keys) > 1 else {}
         loaded = []
         for index, values in enumerate(parameters):
@@ -167,8 +158,11 @@ class RowSource(Source):
             return list_copier([RowPrototype(self.layout, row) for row in raw])
         return RowPrototype(self.layout, raw[0]).copy if raw else None
 
-    def read_plainly(self, request: Request, keys: Sequence[Key]) -> dict[Key, Any]:
-        loaded = zip(keys, self.load(request, keys), strict=True)
+    def prepared_bytes(self, raw: Any, copy: Callable[[], Any]) -> int:
+        return len(raw) * self.layout.prototype_bytes
+
+    def read_plainly(self, context: LoadContext, keys: Sequence[Key]) -> dict[Key, Any]:
+        loaded = zip(keys, self.load(context, keys), strict=True)
         copiers = {key: self.prepare(result.raw) for key, result in loaded}
         found = {key: copy() for key, copy in copiers.items() if copy}
         for value in found.values():
