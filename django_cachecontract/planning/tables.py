@@ -28,6 +28,30 @@ def table_name(db_table: str) -> str:
     return db_table.rpartition(".")[2].strip('"`[] ').lower()
 
 
+def column_name(column: AnyField) -> str:
+    return str(column.column).lower()
+
+
+def unique_keys(model: type[models.Model]) -> list[tuple[AnyField, ...]]:
+    """The sets of columns in the model's own table that no two rows share."""
+    meta = model._meta
+    local: dict[str, AnyField] = {}
+    for column in meta.local_concrete_fields:
+        local[column.name] = local[column.attname] = column
+    together = [*meta.unique_together, *(each.fields for each in meta.total_unique_constraints)]
+    return [
+        tuple(meta.pk_fields),
+        *((f,) for f in meta.local_concrete_fields if f.unique and not f.primary_key),
+        *(tuple(local[name] for name in names) for names in together if set(names) <= set(local)),
+    ]
+
+
+def generic_id_fields(model: type[models.Model]) -> list[AnyField]:
+    """The columns that hold the object ids of the model's generic foreign keys."""
+    names = {getattr(each, "fk_field", None) for each in model._meta.private_fields}
+    return [column for column in model._meta.local_concrete_fields if column.name in names]
+
+
 @dataclass
 class Table:
     name: str
