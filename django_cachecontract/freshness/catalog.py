@@ -21,6 +21,7 @@ from ..compat.connections import running_tests
 from ..models import ListedWatch, Log
 from ..planning.dependency_keys import digest_of
 from ..planning.watches import Watch, Watches, by_table
+from .table_facts import TableFactsCache
 
 MAX_AGE = 1.0
 LISTING_DELAY = MAX_AGE + 0.05
@@ -57,6 +58,7 @@ class Catalog:
         self.changed = clock.NEVER
         #: A new connection may lead to another server.
         self.reconnected = False
+        self.tables = TableFactsCache(on_change=self._tables_changed)
         self._contents = _Contents()
         self._is_listed = False
         self._relocate = False
@@ -67,10 +69,15 @@ class Catalog:
 
     def expire(self, when: float) -> None:
         self.changed = max(self.changed, when)
+        self.tables.expire()
         self.revision += 1
 
     def forget_tables(self) -> None:
         self.prefix, self.checked = None, clock.NEVER
+        self.tables.forget()
+        self.revision += 1
+
+    def _tables_changed(self) -> None:
         self.revision += 1
 
     def add_own(self, watches: Iterable[Watch]) -> None:
@@ -97,6 +104,7 @@ class Catalog:
         self.reconnected = False
         try:
             contents = self._read(state)
+            self.tables.recheck(state)
         except Exception:
             self.checked = clock.NEVER
             self._relocate = True

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 
 from django import db
@@ -11,18 +12,22 @@ from django.db import connections, router
 
 from .. import clock
 from ..backends.connection_state import ConnectionState, Stamp
+from ..backends.databases.facts import TableFacts
 from ..backends.redis.breaker import RedisUnavailable
 from ..backends.redis.client import redis_client
 from ..backends.redis.ledger import Ledger
-from ..compat.connections import in_own_atomic, test_case_block
+from ..compat.connections import Connection, in_own_atomic, test_case_block
 from ..conf import on_reset
 from ..context import next_sequence
 from ..contracts import registry
 from ..contracts.contract import Contract
+from ..contracts.keys import AnyField
 from ..models import Outbox
 from ..outbox import log, upkeep
 from ..planning.dependency_keys import EVERYTHING, SWITCHES
 from ..planning.plans import Plan, plan_for
+from ..planning.tables import has_one_spelling, table_name
+from ..planning.watches import Watch
 from . import drain
 from .catalog import MAX_AGE, Catalog
 from .follower import Follower
@@ -36,6 +41,17 @@ TIDY_ROWS = 24
 TIDY_SECONDS = 5.0
 
 databases: dict[str, Database] = {}
+
+WatchSource = Callable[[Connection], Iterable[Watch]]
+#: For each, whether its tables need triggers for outside writers.
+watch_sources: dict[WatchSource, bool] = {}
+
+
+def add_watch_source(source: WatchSource, *, outside_writers: bool = False) -> None:
+    """Have each database watch what ``source`` gives for it. Call again when that has changed."""
+    watch_sources[source] = outside_writers
+    for database in list(databases.values()):
+        database._revision = -1
 
 
 class Database:
@@ -83,7 +99,32 @@ class Database:
             except Exception:
                 # Reading it raises this. No write should: its watches get listed if it is read.
                 logger.debug("%s can't be planned yet.", contract.label, exc_info=True)
+        with state.untracked():
+            self.watch([watch for source in watch_sources for watch in source(state.connection)])
         self._revision = revision
+
+    def watch(self, watches: Collection[Watch]) -> None:
+        """Have writers report on these from now on. They are listed with the next chores."""
+        self.catalog.add_own(watches)
+
+    def is_watching(self, watches: Collection[Watch]) -> bool:
+        """Whether every process's writes report on these, so that entries may depend on them."""
+        return self.is_sandbox or self.catalog.active.issuperset(watches)
+
+    def table(self, state: ConnectionState, name: str) -> TableFacts | None:
+        """What the database says of a table, or None if it has none of that name."""
+        return self.catalog.tables.get(state, [name]).get(name)
+
+    def tables(self, state: ConnectionState, names: Collection[str]) -> dict[str, TableFacts]:
+        return self.catalog.tables.get(state, names)
+
+    def has_one_spelling(self, state: ConnectionState, field: AnyField) -> bool:
+        """Whether both the model and the database say that equal values are spelled alike."""
+        if not has_one_spelling(field, state.connection):
+            return False
+        table = self.table(state, table_name(field.model._meta.db_table))
+        column = table.columns.get(str(field.column).lower()) if table else None
+        return not (column and column.merges_spellings)
 
     def refresh(self, state: ConnectionState, max_age: float = MAX_AGE) -> None:
         """Bring the catalog up to date, and start afresh if it describes another database."""

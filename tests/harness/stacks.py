@@ -15,6 +15,7 @@ from django.test import override_settings
 
 from tests.harness.databases import KEPT_TABLES
 from tests.harness.processes import Process
+from tests.harness.released import ReleasedProcess
 from tests.harness.servers import Redis
 from tests.harness.workers import CeleryWorker
 
@@ -93,6 +94,9 @@ class Stack(ExitStack):
 
     def process(self, *, settings=None, env=None):
         return self.enter_context(Process(settings=settings, env=env))
+
+    def released_process(self, *, settings=None):
+        return self.enter_context(ReleasedProcess(settings=settings))
 
     def celery(self, **options):
         # A broker of its own, so that the cache's Redis can fail while Celery runs.

@@ -9,6 +9,7 @@ from typing import Any
 from django.db.transaction import atomic
 
 from ...compat.connections import Connection
+from .facts import TableFacts
 
 Query = Callable[..., list[Any]]
 #: Migrations create this table last, so where it exists the others do.
@@ -67,6 +68,18 @@ class Dialect:
 
     def has_written(self, query: Query) -> bool | None:
         """Whether the open transaction wrote anything, by any means. None if that's unknown."""
+        return None
+
+    def table_facts(self, query: Query, tables: Collection[str]) -> dict[str, TableFacts]:
+        """The facts of those tables that exist. They are named as SQL would name them."""
+        return {}
+
+    def schema_version(self, query: Query, tables: Collection[str]) -> object:
+        """Cheap to ask, and different once these tables' definitions are. None if unknown."""
+        return None
+
+    def session_key(self, query: Query) -> object:
+        """Equal for two connections only if they get the same facts."""
         return None
 
     def describe(self, query: Query, tables: Collection[str]) -> tuple[list[str], bool]:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from django.db.transaction import atomic
 
 from ...compat.connections import Connection
+from ...planning.tables import table_name
 from .base import LAST_TABLE, Dialect, Query
+from .facts import OUR_TRIGGERS, ColumnFacts, TableFacts, behind_view, tables_written
 
 _IMPLICIT_COMMIT = re.compile(
     r"\s*(?:ALTER|RENAME|TRUNCATE|LOCK|(?:CREATE|DROP)(?!\s+(?:OR\s+REPLACE\s+)?TEMPORARY))\b", re.I
@@ -53,6 +56,44 @@ class MySQL(Dialect):
     def isolation(self, connection: Connection, query: Query, *, customised: bool) -> str:
         configured = getattr(connection, "isolation_level", None)
         return configured if configured and not customised else "repeatable read"
+
+    def table_facts(self, query: Query, tables: Collection[str]) -> dict[str, TableFacts]:
+        def ask(columns: str, view: str, rest: str = "", *params: object) -> list[Any]:
+            schema = "trigger_schema" if view == "triggers" else "table_schema"
+            source = f"information_schema.{view} WHERE {schema} = DATABASE()"
+            return query(f"SELECT {columns} FROM {source} {rest}", params)
+
+        spellings = {name.lower(): name for (name,) in ask("table_name", "tables")}
+        views = dict(ask("LOWER(table_name), COALESCE(view_definition, '')", "views"))
+        definitions = dict.fromkeys(spellings) | views
+        triggers = ask(
+            "LOWER(event_object_table), action_statement",
+            *("triggers", "AND trigger_name NOT REGEXP %s", OUR_TRIGGERS),
+        )
+        written = tables_written(body for _, body in triggers)
+        found = {}
+        for table in tables:
+            if (name := table_name(table)) not in spellings:
+                continue
+            columns = ask(
+                "column_name, LOWER(column_type), collation_name, generation_expression",
+                *("columns", "AND table_name = %s ORDER BY ordinal_position", spellings[name]),
+            )
+            found[table] = TableFacts(
+                columns={
+                    # Even most binary collations ignore trailing spaces.
+                    column.lower(): ColumnFacts(column, kind, bool(collation), bool(expression))
+                    for column, kind, collation, expression in columns
+                },
+                is_view=name in views,
+                view_tables=behind_view(name, definitions) if name in views else None,
+                has_triggers=any(on == name for on, _ in triggers),
+                written_by_triggers=name in written,
+            )
+        return found
+
+    def session_key(self, query: Query) -> object:
+        return query("SELECT DATABASE()")[0]
 
     @contextmanager
     def unobtrusive_transaction(self, connection: Connection, query: Query) -> Iterator[None]:

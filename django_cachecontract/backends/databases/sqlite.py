@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from django.db.transaction import atomic
 
 from ...compat.connections import Connection
+from ...planning.tables import table_name
 from .base import LAST_TABLE, Dialect, Query
+from .facts import OUR_TRIGGERS, ColumnFacts, TableFacts, behind_view, tables_written
+
+_COLUMNS = "SELECT name, lower(type), hidden > 1 FROM pragma_table_xinfo(%s)"
 
 
 def file_identity(path: str) -> str | None:
@@ -45,6 +50,37 @@ class SQLite(Dialect):
 
     def in_transaction(self, connection: Connection) -> bool:
         return bool(connection.connection.in_transaction)
+
+    def table_facts(self, query: Query, tables: Collection[str]) -> dict[str, TableFacts]:
+        rows = query("SELECT type, name, lower(tbl_name), sql FROM sqlite_master")
+        texts = {table: sql for kind, _, table, sql in rows if kind in ("table", "view")}
+        views = {table: sql for kind, _, table, sql in rows if kind == "view"}
+        definitions = dict.fromkeys(texts) | views
+        triggers = [r[2:] for r in rows if r[0] == "trigger" and not re.match(OUR_TRIGGERS, r[1])]
+        written = tables_written(sql for _, sql in triggers)
+        found = {}
+        for table in tables:
+            if (name := table_name(table)) not in texts:
+                continue
+            behind = behind_view(name, definitions) if name in views else None
+            collated = any("collate" in texts[each].lower() for each in [name, *(behind or ())])
+            # A view whose table has gone can't be described.
+            is_broken = name in views and not behind
+            columns = [] if is_broken else query(_COLUMNS, [name])
+            found[table] = TableFacts(
+                columns={
+                    column.lower(): ColumnFacts(column, kind, collated, bool(generated))
+                    for column, kind, generated in columns
+                },
+                is_view=name in views,
+                view_tables=behind,
+                has_triggers=any(on == name for on, _ in triggers),
+                written_by_triggers=name in written,
+            )
+        return found
+
+    def schema_version(self, query: Query, tables: Collection[str]) -> object:
+        return query("PRAGMA schema_version")
 
     @contextmanager
     def unobtrusive_transaction(self, connection: Connection, query: Query) -> Iterator[None]:

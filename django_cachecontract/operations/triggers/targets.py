@@ -7,13 +7,14 @@ from django.db import router
 
 from ...backends.connection_state import ConnectionState
 from ...contracts import registry
-from ...freshness.database import Database
+from ...freshness.database import Database, watch_sources
 from ...planning.tables import table_name, tables
 from .dialect import Target
 
 
 def declared() -> bool:
-    return any(contract.outside_writers for contract in registry.contracts().values())
+    contracts = registry.contracts().values()
+    return any(watch_sources.values()) or any(contract.outside_writers for contract in contracts)
 
 
 def targets(database: Database, state: ConnectionState) -> list[Target]:
@@ -33,6 +34,11 @@ def targets(database: Database, state: ConnectionState) -> list[Target]:
             # Every contract's columns, or an outside write would cost the others a whole table.
             columns.setdefault(watch.table, set()).update(watch.columns)
             if contract.outside_writers:
+                outside.add(watch.table)
+    for source, outside_writers in watch_sources.items():
+        for watch in source(state.connection):
+            columns.setdefault(watch.table, set()).update(watch.columns)
+            if outside_writers:
                 outside.add(watch.table)
     found, tenants = {}, registry.tenant_model()
     for model in apps.get_models(include_auto_created=True):

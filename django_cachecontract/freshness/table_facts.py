@@ -1,0 +1,116 @@
+"""A process's copy of the facts about the tables that it has asked for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+
+from django.apps import apps
+
+from .. import clock
+from ..backends.connection_state import ConnectionState, Sight
+from ..backends.databases.facts import TableFacts
+from ..planning.tables import table_name
+
+#: Seconds between asking whether the tables' definitions have changed.
+CHECK_EVERY = 1.0
+#: Seconds between reading them again regardless, for the changes that the cheap question misses.
+REREAD_EVERY = 30.0
+MAX_SCHEMAS = 1_000
+
+
+@dataclass
+class _Copy:
+    """The facts as one role sees them on one search path. None stands for a missing table."""
+
+    facts: dict[str, TableFacts | None] = field(default_factory=dict)
+    spellings: dict[str, set[str]] = field(default_factory=dict)
+    version: object = None
+    checked: float = field(default_factory=lambda: clock.now())
+    read: float = field(default_factory=lambda: clock.now())
+
+
+class TableFactsCache:
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        self._on_change = on_change
+        self._copies: dict[object, _Copy] = {}
+
+    def get(self, state: ConnectionState, names: Collection[str]) -> dict[str, TableFacts]:
+        """A name is a watch's, or a statement's own with its quotes. Missing ones are left out."""
+        copy = self._copy_for(state)
+        self._recheck(state, copy)
+        if new := [name for name in names if name not in copy.facts]:
+            spellings = _spellings(state, new)
+            facts = _read(state, spellings)
+            # Replaced and not updated, since other threads may be iterating over them.
+            copy.spellings, copy.facts = copy.spellings | spellings, copy.facts | facts
+        else:
+            facts = {}
+        return {name: found for name in names if (found := facts.get(name) or copy.facts.get(name))}
+
+    def recheck(self, state: ConnectionState) -> None:
+        if self._copies:
+            self._recheck(state, self._copy_for(state))
+
+    def expire(self) -> None:
+        for copy in list(self._copies.values()):
+            copy.checked = -math.inf
+
+    def forget(self) -> None:
+        self._copies = {}
+
+    def _copy_for(self, state: ConnectionState) -> _Copy:
+        key: object = state.schema
+        if key is None or "user" in state.namespace:
+            key = state.dialect.session_key(state.query)
+        if (copy := self._copies.get(key)) is None:
+            if len(self._copies) >= MAX_SCHEMAS:
+                self.forget()
+                self._on_change()  # So that whoever relies on the facts asks again.
+            copy = self._copies.setdefault(key, _Copy())
+        return copy
+
+    def _recheck(self, state: ConnectionState, copy: _Copy) -> None:
+        now = clock.now()
+        if now - copy.checked < CHECK_EVERY or not copy.facts:
+            return
+        if state.began and state.began.time < copy.checked and state.sight() is Sight.OLD:
+            return  # This snapshot knows nothing newer than the copy does.
+        copy.checked, spellings = now, copy.spellings
+        version = state.dialect.schema_version(
+            state.query, sorted(set().union(*spellings.values()))
+        )
+        if version == copy.version and now - copy.read < REREAD_EVERY:
+            return
+        known = copy.facts
+        facts = {
+            # An unchanged table keeps its object, so that callers can compare by identity.
+            name: known.get(name) if found == known.get(name) else found
+            for name, found in _read(state, spellings).items()
+        }
+        copy.facts, copy.version, copy.read = facts, version, now
+        if any(found is not known.get(name) for name, found in facts.items()):
+            self._on_change()
+
+
+def _spellings(state: ConnectionState, names: Collection[str]) -> dict[str, set[str]]:
+    """How SQL names each table. Models in different schemas may share one lower-case name."""
+    quote = state.connection.ops.quote_name
+    of_models: dict[str, set[str]] = {}
+    for model in apps.get_models(include_auto_created=True):
+        db_table = model._meta.db_table
+        of_models.setdefault(table_name(db_table), set()).add(quote(db_table))
+    return {name: of_models.get(name) or {quote(name)} for name in names}
+
+
+def _read(state: ConnectionState, spellings: dict[str, set[str]]) -> dict[str, TableFacts | None]:
+    found = state.dialect.table_facts(state.query, set().union(*spellings.values()))
+    return {
+        name: max(
+            (found[spelling] for spelling in sorted(options) if spelling in found),
+            key=lambda facts: (facts.row_security, facts.is_view),
+            default=None,
+        )
+        for name, options in spellings.items()
+    }

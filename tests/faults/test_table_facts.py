@@ -1,0 +1,84 @@
+"""What each database's catalog says about a table, and how a later change is noticed."""
+
+import pytest
+
+from django_cachecontract.freshness.database import open_database
+from tests.harness import wait_until
+
+pytestmark = pytest.mark.stacks("sqlite-embedded", "postgres-embedded", "mariadb-redis")
+
+
+@pytest.fixture
+def run(stack):
+    """Runs SQL past Django, in a database that has the tables facts_a and facts_b."""
+    cursor = stack.raw_connection().cursor()
+    for table in ("facts_a", "facts_b"):
+        cursor.execute(f"CREATE TABLE {table} (id integer, code varchar(9))")
+        stack.callback(
+            cursor.execute, f"DROP TABLE {table}" + " CASCADE" * (stack.vendor == "postgres")
+        )
+    return cursor.execute
+
+
+def facts(name):
+    database, state = open_database("default")
+    return database.table(state, name)
+
+
+def test_a_plain_table_and_a_missing_one(run):
+    plain = facts("facts_a")
+    assert list(plain.columns) == ["id", "code"]
+    assert "(9)" in plain.columns["code"].type
+    assert not (plain.is_view or plain.row_security or plain.has_rules or plain.has_triggers)
+    assert not plain.columns["id"].merges_spellings
+    assert facts("facts_nowhere") is None
+    assert facts("facts_a") is plain
+
+
+def test_a_view_shows_its_tables_through_another_view(stack, run):
+    for view, source in [("facts_inner", "facts_a"), ("facts_outer", "facts_inner")]:
+        run(f"CREATE VIEW {view} AS SELECT id FROM {source}")
+        stack.callback(run, f"DROP VIEW {view}")
+    assert facts("facts_outer").is_view
+    assert facts("facts_outer").view_tables == {"facts_a"}
+
+
+def test_a_table_that_a_trigger_writes(stack, run):
+    write = "INSERT INTO facts_b (id) VALUES (NEW.id);"
+    action = f"BEGIN {write} END"
+    if stack.vendor == "postgres":
+        body = f"$$ BEGIN {write} RETURN NULL; END $$"
+        run(f"CREATE FUNCTION facts_copy() RETURNS trigger LANGUAGE plpgsql AS {body}")
+        stack.callback(run, "DROP FUNCTION facts_copy CASCADE")
+        action = "EXECUTE FUNCTION facts_copy()"
+    run(f"CREATE TRIGGER facts_copy AFTER UPDATE ON facts_a FOR EACH ROW {action}")
+    assert (facts("facts_a").has_triggers, facts("facts_a").written_by_triggers) == (True, False)
+    assert (facts("facts_b").has_triggers, facts("facts_b").written_by_triggers) == (False, True)
+
+
+@pytest.mark.stacks("sqlite-embedded", "postgres-embedded")
+def test_a_column_that_is_dropped_later_is_noticed(run):
+    assert "code" in facts("facts_a").columns
+    catalog = open_database("default")[0].catalog
+    revision = catalog.revision
+    run("ALTER TABLE facts_a DROP COLUMN code")
+    wait_until(lambda: "code" not in facts("facts_a").columns)
+    assert catalog.revision > revision
+
+
+@pytest.mark.stacks("postgres-embedded")
+def test_what_only_postgresql_has(stack, run):
+    run("ALTER TABLE facts_b INHERIT facts_a")
+    run("ALTER TABLE facts_a ENABLE ROW LEVEL SECURITY")
+    run("CREATE RULE facts_keep AS ON DELETE TO facts_a DO INSTEAD NOTHING")
+    run("ALTER TABLE facts_b ADD padded char(3)")
+    run("CREATE VIEW facts_view AS SELECT * FROM facts_a")
+    run("CREATE ROLE facts_role LOGIN; GRANT SELECT, DELETE ON facts_a TO facts_role")
+    stack.callback(run, "DROP OWNED BY facts_role; DROP ROLE facts_role")
+    stack.callback(run, "ALTER TABLE facts_b NO INHERIT facts_a")
+    stack.connect("default", USER="facts_role")
+    parent, child = facts("facts_a"), facts("facts_b")
+    assert (parent.schema, parent.children, child.parents) == ("public", {"facts_b"}, {"facts_a"})
+    assert parent.row_security and parent.has_rules and facts("facts_view").row_security
+    assert (parent.privileges, child.privileges) == ({"SELECT", "DELETE"}, set())
+    assert [c.name for c in child.columns.values() if c.merges_spellings] == ["padded"]
