@@ -5,6 +5,7 @@ from asgiref.sync import async_to_sync
 from django.test import AsyncClient, Client
 
 from django_cachecontract import clock
+from django_cachecontract.freshness import consumer
 from django_cachecontract.http import purging
 from tests.http.site import Site
 from tests.http.standin import StandIn
@@ -39,7 +40,8 @@ def skip_ahead(monkeypatch):
     """Move the engine's clock and the purger's."""
     skipped = []
     monkeypatch.setattr(clock, "now", lambda: time.monotonic() + sum(skipped))
-    monkeypatch.setattr(purging, "time", lambda: time.time() + sum(skipped))
+    for module in (purging, consumer):
+        monkeypatch.setattr(module, "time", lambda: time.time() + sum(skipped))
     # The engine's idea of when it last did its chores must not stay in the future.
     monkeypatch.setattr("django_cachecontract.lifecycle._last_idle", clock.NEVER)
     return skipped.append
