@@ -1,155 +1,402 @@
-"""The state of one read that couldn't be answered from memory at once."""
+"""Each tier's part in a read that memory couldn't answer at once.
+
+A tier is given ``Miss``es, which never change. It records an ``Answer`` for each that it can, and
+returns the rest.
+"""
 
 from __future__ import annotations
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from contextlib import suppress
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from django.core.exceptions import MultipleObjectsReturned, ObjectDoesNotExist
 
 from .. import clock
-from ..backends.connection_state import ConnectionState
-from ..backends.memory import Entry
-from ..context import current_scope
-from ..planning.dependency_keys import is_purge
+from ..backends.connection_state import ConnectionState, Sight, Stamp
+from ..backends.memory import Entry, memory, size_of
+from ..exceptions import InvalidKey, ListTooLong, TenantRequired, UndeclaredDependency
+from ..planning.dependency_keys import EVERYTHING, purge_key
 from ..planning.plans import Key
-from .flights import Flight
-from .footprint import footprint
-from .scoped_cache import ScopedCache
-from .sources import Request
+from . import codec
+from .outcomes import Outcome, Reason
+from .scoped_cache import KeyAndId, ScopedCache
+from .source import LoadContext, Loaded
+from .switches import SWITCHED_OFF
 
+#: Each process adds at most this many empty results to Redis, per contract and ``negative_ttl``.
+MAX_SHARED_NEGATIVES = 10_000
+#: In bytes: an entry with its place in a partition, and one dependency key.
+_ENTRY_SIZE, _DEPENDENCY_KEY_SIZE = 900, 56
+#: These are answers or mistakes, not failures that a stale value should hide.
+_NOT_FAILURES = (
+    InvalidKey, ListTooLong, MultipleObjectsReturned, ObjectDoesNotExist, TenantRequired,
+    UndeclaredDependency,
+)  # fmt: skip
 #: Of its own, so that a program's seeded sequence isn't disturbed.
 _random = random.Random()
 
 
-@dataclass(slots=True)
-class KeyLookup:
+class Miss(NamedTuple):
+    """A key that memory didn't answer."""
+
     key: Key
     id: Key
-    #: What memory held, whether or not it still holds.
-    previous: Entry | None = None
-    #: ``previous`` still holds, and is only being refreshed early.
-    refreshing: bool = False
-    reason: str = "cold"
-    redis_key: bytes = b""
-    leased: bool = False
-    #: The other owners that its lease has been seen with.
-    holders: tuple[int, ...] = ()
-    flight: Flight | None = None
-    entry: Entry | None = None
-    outcome: str = ""
-    #: Why nothing that is computed from the result may be cached.
-    unfit: str | None = None
+    reason: Reason
+    #: What memory held. It is still valid if the reason is REFRESHED_EARLY.
+    previous: Entry | None
 
-    def land(self, entry: Entry | None) -> None:
-        if flight := self.flight:
-            self.flight = None
-            flight.land(entry)
+
+class Answer(NamedTuple):
+    entry: Entry
+    outcome: Outcome
+    reason: Reason | None
 
 
 class BatchRead:
-    def __init__(self, scoped_cache: ScopedCache, state: ConnectionState) -> None:
-        self.scoped_cache, self.state = scoped_cache, state
-        self.bound = bound = scoped_cache.bound
-        self.contract, self.follower = bound.contract, bound.follower
-        self.events = bound.counts.events
-        self.request = Request(state.connection, scoped_cache.tenant, scoped_cache.vary)
+    """A read of up to a few hundred keys, on one connection."""
+
+    __slots__ = (
+        "answers",
+        "bound",
+        "cache",
+        "context",
+        "events",
+        "follower",
+        "is_unproven",
+        "last_load",
+        "redis_keys",
+        "refresh_within",
+        "state",
+        "unsent",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        cache: ScopedCache,
+        state: ConnectionState,
+        given: Any = None,
+        refresh_within: float | None = None,
+    ) -> None:
+        self.cache, self.state = cache, state
+        self.bound = bound = cache.bound
+        self.follower, self.events = bound.follower, bound.counts.events
+        self.context = LoadContext(state.connection, cache.tenant, cache.vary, given)
+        #: For a reload that nobody waits for: an entry must have this many seconds left.
+        self.refresh_within = refresh_within
+        #: These two are by the key's id.
+        self.answers: dict[Key, Answer] = {}
+        self.redis_keys: dict[Key, bytes] = {}
+        #: Whether the freshness check failed after the keys were asked of Redis.
+        self.is_unproven = False
+        #: When the latest load began, and the sequence of the latest freshness check by then.
+        self.last_load = (clock.NEVER, 0)
+        #: Loaded entries that are yet to go to Redis: key, bytes and milliseconds to live.
+        self.unsent: list[tuple[bytes, bytes, int]] = []
 
     def prove(self) -> bool:
-        """Whether the cache may be trusted. Does the scope's freshness check if that is due."""
-        scoped_cache, bound = self.scoped_cache, self.bound
+        """Whether the scope is fresh. Does its freshness check if that is due."""
+        cache, database = self.cache, self.bound.database
         return (
-            bound.database.prove(self.state, scoped_cache.sequence, scoped_cache.max_stale)
-            and bound.database.follower is self.follower
+            database.prove(self.state, cache.check_after, cache.max_stale)
+            and database.follower is self.follower
         )
 
-    def dependency_keys_of(self, wanted: KeyLookup) -> list[bytes]:
-        return self.scoped_cache.dependency_keys_for(self.request.connection, wanted.key, wanted.id)
+    def is_valid(self, entry: Entry) -> bool:
+        return self.cache.is_valid(entry, clock.now(), self.state.dependency_keys)
 
-    def is_usable(self, entry: Entry) -> bool:
-        """For a scope that has its proof."""
-        return (
-            clock.now() < entry.expires
-            and self.scoped_cache.holds(entry)
-            and self.state.dependency_keys.isdisjoint(entry.dependency_keys)
-        )
-
-    def answer(self, wanted: KeyLookup, entry: Entry, outcome: str, reason: str = "") -> None:
-        wanted.entry, wanted.outcome = entry, outcome
-        wanted.reason = reason or wanted.reason
-        fresh_as_of = (
-            self.follower.fresh_as_of
-        )  # First: a later proof may come with a later invalidation.
-        if outcome in ("memo", "process", "redis") and self.scoped_cache.holds(entry):
-            entry.fresh_as_of = max(entry.fresh_as_of, fresh_as_of)
-        wanted.land(entry if wanted.unfit is None else None)
-
-    def fall_back(self, wanted: KeyLookup, *, may_be_stale: bool, reason: str) -> bool:
-        """Answer with the previous value, if it still holds or may be served stale."""
-        entry, scoped_cache = wanted.previous, self.scoped_cache
-        if entry is None:
+    def serve(self, key_id: Key, entry: Entry, outcome: Outcome) -> bool:
+        """Answer with a cached entry if it is valid. For a scope that is fresh."""
+        # Read first: a later check may bring a later time together with an invalidation.
+        fresh_as_of = self.follower.fresh_as_of
+        if not self.is_valid(entry):
             return False
-        now = clock.now()
-        if (
-            wanted.refreshing
-            and self.is_usable(entry)
-            and self.follower.is_within(scoped_cache.max_stale)
-        ):
-            entry.refresh_at = (now + entry.expires) / 2
-            self.answer(wanted, entry, "process")
-            return True
-        age, scope = now - entry.fresh_as_of, current_scope.get()
-        if not (
-            may_be_stale
-            and age < scoped_cache.max_stale
-            and now < entry.expires + scoped_cache.max_stale * (not self.contract.changes_with_time)
-            and scoped_cache.invalidations.spared(
-                filter(is_purge, entry.dependency_keys), entry.sequence
-            )
-            and not (scope and scope.wrote_any(entry.dependency_keys))
-            and self.state.dependency_keys.isdisjoint(entry.dependency_keys)
-        ):
-            return False
-        counts = self.bound.counts
-        counts.worst_stale = max(counts.worst_stale, age)
-        wanted.unfit = "stale"
-        self.answer(wanted, entry, "stale", reason)
+        if fresh_as_of > entry.fresh_as_of:
+            entry.fresh_as_of = fresh_as_of
+        self.answers[key_id] = Answer(entry, outcome, None)
         return True
 
-    def new_entry(
-        self,
-        wanted: KeyLookup,
-        raw: Any,
-        names: Sequence[bytes],
-        *,
-        sequence: int,
-        fresh_as_of: float,
+    def dependency_keys_of(self, key: Key, key_id: Key) -> list[bytes]:
+        """What an entry depends on that its key alone shows."""
+        bound, tenant = self.bound, self.cache.tenant
+        return [
+            *bound.purge_keys(tenant),
+            purge_key(bound.contract.label, tenant, key_id),
+            *bound.source.dependency_keys(self.context, key),
+        ]
+
+    # Memory
+
+    def from_memory(self, keys: Sequence[KeyAndId]) -> list[Miss]:
+        """Answer from the memo or from process memory. For a scope that is fresh."""
+        return [miss for key, key_id in keys if (miss := self._look_in_memory(key, key_id))]
+
+    def _look_in_memory(self, key: Key, key_id: Key) -> Miss | None:
+        cache, within = self.cache, self.refresh_within
+        remembered, kept = cache.memo.get(key_id), cache.in_memory(key_id)
+        if remembered is None and kept is None:
+            was_evicted = hash((cache.prefix, key_id)) in memory().evicted
+            return Miss(key, key_id, Reason.EVICTED if was_evicted else Reason.COLD, None)
+        miss, now = None, clock.now()
+        for entry, outcome in ((remembered, Outcome.MEMO), (kept, Outcome.PROCESS)):
+            if entry is None:
+                continue
+            if not self.is_valid(entry):
+                reason = Reason.EXPIRED if now >= entry.expires else Reason.INVALIDATED
+            elif now + (within or 0) >= entry.refresh_at:
+                reason = Reason.REFRESHED_EARLY
+            elif within is not None and self.follower.stamp.position:
+                reason = Reason.COLD  # This process's copy is no reason to leave Redis without one.
+            elif self.prove() and self.serve(key_id, entry, outcome):
+                entry.hits += outcome is Outcome.PROCESS and within is None
+                return None
+            else:
+                reason = Reason.INVALIDATED
+            miss = Miss(key, key_id, reason, entry)
+        return miss
+
+    def fall_back(self, misses: Sequence[Miss], may_be_stale: bool, reason: Reason) -> list[Miss]:
+        """Answer with what memory held, where it is still valid or may be served stale."""
+        return [miss for miss in misses if not self._fall_back(miss, may_be_stale, reason)]
+
+    def _fall_back(self, miss: Miss, may_be_stale: bool, reason: Reason) -> bool:
+        entry, cache, now = miss.previous, self.cache, clock.now()
+        if entry is None:
+            return False
+        if (
+            miss.reason is Reason.REFRESHED_EARLY
+            and self.follower.is_within(cache.max_stale)
+            and self.serve(miss.id, entry, Outcome.PROCESS)
+        ):
+            entry.refresh_at = (now + entry.expires) / 2
+            return True
+        if not (may_be_stale and cache.may_serve_stale(entry, now, self.state.dependency_keys)):
+            return False
+        cache.counts.worst_stale = max(cache.counts.worst_stale, now - entry.fresh_as_of)
+        self.answers[miss.id] = Answer(entry, Outcome.STALE, reason)
+        return True
+
+    # Redis
+
+    def from_redis(
+        self, misses: Sequence[Miss], owner: int, lease: float
+    ) -> list[tuple[Miss, int | None]]:
+        """Answer from Redis, and ask for a lease on each key that it lacks.
+
+        Returns the rest, each with its lease's owner, or None where there is no lease to wait for.
+        """
+        rest: list[tuple[Miss, int | None]] = []
+        while misses:
+            started = clock.now()
+            sequence, replies = self._fetch(misses, owner, lease, started)
+            if not self.prove():
+                self.is_unproven, sequence = True, 0
+            if not sequence:
+                # Nothing in this reply can be trusted, but its leases must still be released.
+                granted = {
+                    m.id for m, (reply, _) in zip(misses, replies, strict=False) if reply == owner
+                }
+                return rest + [(miss, owner if miss.id in granted else None) for miss in misses]
+            for miss, (reply, number) in zip(misses, replies, strict=False):
+                if isinstance(reply, bytes):
+                    if not self._adopt(miss, reply, sequence, started + number / 1000):
+                        rest.append((miss, None))
+                elif number and miss.reason is Reason.COLD:
+                    rest.append((miss._replace(reason=Reason.INVALIDATED), reply))
+                else:
+                    rest.append((miss, reply))
+            misses = misses[len(replies) :]  # A reply stops short after a few megabytes.
+        return rest
+
+    def _fetch(
+        self, misses: Sequence[Miss], owner: int, lease: float, now: float
+    ) -> tuple[int, list[tuple[bytes | int, int]]]:
+        if not self.follower.stamp.position:
+            return 0, []
+        keys, min_ttl = [], self.refresh_within or 0.0
+        for _, key_id, reason, previous in misses:
+            self.redis_keys[key_id] = key = self.cache.redis_key(key_id)
+            keys.append(key)
+            if previous and reason is Reason.REFRESHED_EARLY:
+                # Only an entry that outlives the one in hand will do.
+                min_ttl = max(min_ttl, previous.expires - now + self._ttl_of(previous) / 100)
+        return self.follower.fetch(keys, owner, lease, min_ttl) or (0, [])
+
+    def _adopt(self, miss: Miss, blob: bytes, sequence: int, expires: float) -> bool:
+        """Answer with an entry from Redis, if it can be read and is valid."""
+        entry = None
+        if unsealed := codec.unseal(self.redis_keys[miss.id], blob):
+            dependency_keys, raw, load_seconds = unsealed
+            with suppress(Exception):  # A loader's result may need another release's classes.
+                entry = self.new_entry(miss.key, raw, dependency_keys, sequence, clock.NEVER)
+        if entry is None:
+            self.events["undecodable"] += 1
+            return False
+        _set_expiry(entry, min(expires, clock.now() + self._ttl_of(entry)), load_seconds)
+        if not self.serve(miss.id, entry, Outcome.REDIS):
+            return False
+        self.cache.keep_in_memory(miss.id, entry)
+        return True
+
+    def send_to_redis(self, leased: Sequence[Key], owner: int) -> None:
+        """Store what was loaded, and release the leases on these keys."""
+        leases = [self.redis_keys[key_id] for key_id in leased if key_id in self.redis_keys]
+        if (self.unsent or leases) and (ledger := self.follower.ledger):
+            ledger.store(self.unsent, leases, owner, self.bound.counts.note_failed_stores)
+            self.unsent = []
+
+    # The database
+
+    def from_database(self, misses: Sequence[Miss], refusal: Reason | None) -> None:
+        """Load the keys, and keep the entries unless there is a ``refusal`` or one turns up."""
+        bound, state = self.bound, self.state
+        try:
+            bound.database.refresh_for_load(state)
+            if bound.is_outdated and bound.reason_to_bypass(self.cache.tenant) in SWITCHED_OFF:
+                return  # The reader leaves unanswered keys to the ORM.
+            stamp, started = self.moment_of_load()
+            synced, fresh_as_of = self.follower.synced, self.follower.fresh_as_of
+            listed, began = bound.catalog.active, perf_counter()
+            results = self.ask_source([miss.key for miss in misses])
+        except _NOT_FAILURES:
+            raise
+        except Exception:
+            self.events["load_errors"] += 1
+            # Hiding the error would let a transaction that it has aborted end without one.
+            if state.is_open and state.has_failed:
+                raise
+            if self.fall_back(misses, bound.terms.stale_if_error, Reason.ERROR):
+                raise
+            return
+        bound.workload.load_seconds = seconds = perf_counter() - began
+        self.last_load = (started, synced)
+        self.events["loads"] += 1
+        self.events["loaded_keys"] += len(misses)
+        self.events["load_micros"] += int(seconds * 1e6)
+
+        refusal = refusal or self._refusal_of_load(stamp)
+        for miss, loaded in zip(misses, results, strict=True):
+            entry = self._loaded_entry(miss, loaded, stamp, started, seconds)
+            reason = refusal or loaded.refusal
+            if state.dependency_keys and not state.dependency_keys.isdisjoint(entry.dependency_keys):
+                reason = Reason.OWN_WRITE
+            elif not (reason or loaded.watches <= listed or bound.database.is_sandbox):
+                reason = Reason.NOT_LISTED_YET
+            if reason or stamp is None:
+                self.answers[miss.id] = Answer(entry, Outcome.BYPASS, reason)
+                continue
+            if EVERYTHING in loaded.dependency_keys:
+                # It was computed from cached values, and is no younger than they are.
+                entry.fresh_as_of = min(started, fresh_as_of)
+            fits = self._keep(miss, entry, stamp, started, seconds)
+            reason = miss.reason if fits else Reason.TOO_LARGE
+            self.answers[miss.id] = Answer(entry, Outcome.MISS, reason)
+
+    def ask_source(self, keys: Sequence[Key]) -> list[Loaded]:
+        return self.bound.source.load(self.context, keys)
+
+    def moment_of_load(self) -> tuple[Stamp | None, float]:
+        """A stamp and a time, such that the next statement sees every commit before them."""
+        state = self.state
+        stamp, now, began = self.follower.stamp, clock.now(), state.began
+        if began is None or self.bound.database.is_sandbox:  # Nobody else writes to a sandbox.
+            return stamp, now
+        if began.stamp != stamp and state.sight() is Sight.LATEST:
+            return stamp, now
+        return began.stamp, began.time
+
+    def may_hold_unseen_writes(self) -> bool:
+        """Whether a trigger or a procedure may have changed the rows, in this very transaction."""
+        state, bound = self.state, self.bound
+        if not (bound.terms.outside_writers and state.is_open) or bound.database.is_sandbox:
+            return False
+        written = state.dialect.has_written(state.query)
+        return bool(state.pending) if written is None else written
+
+    def _refusal_of_load(self, stamp: Stamp | None) -> Reason | None:
+        if self.is_unproven:
+            return Reason.UNPROVEN
+        if stamp is None or self.bound.database.follower is not self.follower:
+            return Reason.OLD_SNAPSHOT
+        return Reason.OWN_WRITE if self.may_hold_unseen_writes() else None
+
+    def _loaded_entry(
+        self, miss: Miss, loaded: Loaded, stamp: Stamp | None, started: float, seconds: float
     ) -> Entry:
-        """An entry that lacks only its lifetime."""
-        entry = Entry()
-        copy = self.bound.source.prepare(raw)
-        entry.label, entry.key, entry.raw, entry.hits = self.contract.label, wanted.key, raw, 0
-        entry.copy, entry.absent = copy or _nothing, copy is None
-        entry.dependency_keys, entry.sequence, entry.fresh_as_of = (
-            tuple(names),
-            sequence,
-            fresh_as_of,
-        )
-        entry.size = footprint(entry, self.bound.source, self.scoped_cache.vary)
+        dependency_keys = self.dependency_keys_of(miss.key, miss.id)
+        if loaded.dependency_keys:
+            dependency_keys = [*dict.fromkeys([*dependency_keys, *loaded.dependency_keys])]
+        sequence = stamp.sequence if stamp else 0
+        entry = self.new_entry(miss.key, loaded.raw, dependency_keys, sequence, started)
+        # Jittered downwards only, since ``ttl`` is a bound too.
+        lifetime = self._ttl_of(entry) * (1 - 0.1 * _random.random())
+        _set_expiry(entry, min(started + lifetime, loaded.expires), seconds)
         return entry
 
-    def ttl_of(self, entry: Entry) -> float:
-        return self.contract.negative_ttl if entry.absent else self.contract.ttl
+    def _keep(self, miss: Miss, entry: Entry, stamp: Stamp, started: float, seconds: float) -> bool:
+        """Put a loaded entry in memory, and queue it for Redis. Returns False if it is too large."""
+        bound = self.bound
+        origin = (self.cache.tenant, miss.key) if bound.contract.may_store_keys else None
+        body = codec.serialise(entry.raw, seconds, origin)
+        dependency_keys = entry.dependency_keys
+        if len(body) > bound.terms.max_bytes or len(dependency_keys) > codec.MAX_DEPENDENCY_KEYS:
+            return False
+        if entry.expires > started:
+            self.cache.keep_in_memory(miss.id, entry)
+            self.events["stored"] += 1
+            self.events["stored_bytes"] += len(body)
+            key, left = self.redis_keys.get(miss.id), int((entry.expires - clock.now()) * 1000)
+            if stamp.position and key and left > 0 and self._redis_has_room(entry):
+                blob = codec.seal(key, stamp.position, dependency_keys, body)
+                self.unsent.append((key, blob, left))
+        return True
 
-    def lifetime(self, entry: Entry) -> float:
-        """Jittered downwards only, since ``ttl`` is a bound too."""
-        return self.ttl_of(entry) * (1 - 0.1 * _random.random())
+    def _redis_has_room(self, entry: Entry) -> bool:
+        """Caps what made-up keys can add. An empty list is as easily made up as a missing row."""
+        if entry.raw != ():
+            return True
+        workload, now = self.bound.workload, clock.now()
+        since, count = workload.negatives
+        if now - since > self.bound.terms.negative_ttl:
+            since, count = now, 0
+        workload.negatives = (since, count + 1)
+        if count >= MAX_SHARED_NEGATIVES:
+            self.events["negatives_capped"] += 1
+        return count < MAX_SHARED_NEGATIVES
 
-    def set_expiry(self, entry: Entry, expires: float, load_seconds: float) -> None:
-        # XFetch, drawn once per process: the slower the load, the earlier somebody refreshes.
-        left = expires - clock.now()
-        lead = (load_seconds + 0.01 * left) * (1 + _random.expovariate(1))
-        entry.expires, entry.refresh_at = expires, expires - min(lead, left / 2)
+    # Entries
+
+    def new_entry(
+        self, key: Key, raw: Any, depends_on: Sequence[bytes], sequence: int, fresh_as_of: float
+    ) -> Entry:
+        """An entry that lacks only its lifetime."""
+        entry, source = Entry(), self.bound.source
+        copy = source.prepare(raw)
+        entry.label, entry.key, entry.raw, entry.hits = self.bound.contract.label, key, raw, 0
+        entry.copy, entry.absent = copy or _nothing, copy is None
+        entry.dependency_keys = tuple(depends_on)
+        entry.sequence, entry.fresh_as_of = sequence, fresh_as_of
+        entry.size = (
+            _ENTRY_SIZE
+            + len(depends_on) * _DEPENDENCY_KEY_SIZE
+            + size_of(key + self.cache.vary)
+            + size_of(raw)
+            + source.prepared_bytes(raw, entry.copy)
+        )
+        return entry
+
+    def _ttl_of(self, entry: Entry) -> float:
+        terms = self.bound.terms
+        return terms.negative_ttl if entry.absent else terms.ttl
+
+
+def _set_expiry(entry: Entry, expires: float, load_seconds: float) -> None:
+    """Also draws when this process refreshes it: the slower the load, the earlier (XFetch)."""
+    left = expires - clock.now()
+    lead = (load_seconds + 0.01 * left) * (1 + _random.expovariate(1))
+    entry.expires, entry.refresh_at = expires, expires - min(lead, left / 2)
 
 
 def _nothing() -> None:

@@ -62,3 +62,10 @@ class Reason(StrEnum):
     UNCACHEABLE_QUERY = "uncacheable query"
     NEVER_REPEATS = "never repeats"
     WRITTEN_BY_VIEW = "written by view"
+
+
+def refusal_after(outcome: Outcome, reason: Reason | None) -> Reason | None:
+    """Why a value that was read in this way mustn't be kept or shared, nor anything made from it."""
+    if outcome is Outcome.BYPASS:
+        return reason
+    return Reason.STALE if outcome is Outcome.STALE else None

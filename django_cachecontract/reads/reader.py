@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from time import perf_counter
@@ -10,48 +10,49 @@ from typing import Any, Generic, TypeVar
 from weakref import WeakSet
 
 from asgiref.sync import sync_to_async
-from cachebox import LRUCache
-from django import db
 from django.core.exceptions import SynchronousOnlyOperation
 from django.db import DEFAULT_DB_ALIAS, connections, router
 
-from .. import tallies
 from ..backends.connection_state import ConnectionState, schema_switching
-from ..backends.memory import Entry
 from ..conf import on_reset
 from ..context import LazyTenant, Scope, bypassing, current_scope, current_tenant
 from ..contracts.contract import Contract
 from ..contracts.model_contract import ModelContract
 from ..exceptions import InvalidContract, InvalidKey, TenantRequired
-from ..freshness.catalog import MAX_AGE
-from ..freshness.database import Database
 from ..planning.plans import Key, Plan, QueryPlan
-from . import events, lookup, vary
-from .bound_contract import BoundContract, Workload
-from .computed import ValueSource, computing
-from .scoped_cache import CHUNK, ScopedCache
-from .sources import Request, RowSource, Source
+from . import lookup, vary
+from .bound_contract import Binder, BoundContract
+from .computed import ValueSource
+from .events import Witness, listeners
+from .outcomes import Outcome, Reason, refusal_after
+from .scoped_cache import CHUNK, KeyAndId, ScopedCache
+from .source import LoadContext, Source, computing
+from .sources import RowSource
 
 Value = TypeVar("Value")
 MAX_KEYS = 1_000_000
+#: In place of ``vary`` values that a disabled contract couldn't find. Nothing is cached under it.
+_NO_VARY = ("",)
 
 _readers: WeakSet[Reader[Any]] = WeakSet()
 
 
 class Reader(Generic[Value]):
-    """Reads one contract. Each call returns the caller's own copy."""
+    """Reads one contract. Each call returns the caller's own copy.
+
+    Its entries also come under the ``others``, if any: their bounds, switches and purges.
+    """
 
     do_not_call_in_templates = True
 
-    def __init__(self, resolve: Callable[[], Contract]) -> None:
-        self._resolve = resolve
+    def __init__(self, resolve: Callable[[], Contract], others: Sequence[Contract] = ()) -> None:
+        self._resolve, self._others = resolve, tuple(others)
         self._forget()
         _readers.add(self)
 
     def _forget(self) -> None:
         self._contract: Contract | None = None
-        self._bound: LRUCache[tuple[str, str | None], BoundContract] = LRUCache(10_000)
-        self._sources: dict[Plan, tuple[Source, Workload]] = {}
+        self._binder: Binder | None = None
 
     @property
     def contract(self) -> Contract:
@@ -59,39 +60,96 @@ class Reader(Generic[Value]):
             self._contract = self._resolve()
         return self._contract
 
+    @property
+    def binder(self) -> Binder:
+        if self._binder is None:
+            self._binder = Binder((self.contract, *self._others), self.new_source)
+        return self._binder
+
     def __repr__(self) -> str:
         return f"<Reader of {self.contract.label}>"
 
     def get(self, *key: object) -> Value:
         """The value for a key. A ``CachedRow`` raises ``DoesNotExist`` when there is none."""
-        contract = self._contract or self.contract
-        both = contract.identify(key)
-        scoped_cache = self._known_access(contract, True)
-        entry = (
-            scoped_cache.hit(both[1])
-            if scoped_cache and scoped_cache.get_ready(both[1], True)
-            else None
-        )
-        if entry and not entry.absent:
-            return entry.copy()  # type: ignore[no-any-return]
-        return self._only({} if entry else self._read([both]))
+        key, key_id = (self._contract or self.contract).identify(key)
+        return self.read(key, None, None, None, key_id)
 
     def get_many(self, keys: Iterable[object]) -> dict[Any, Value]:
         """The values by key, in the order given, without the rows that don't exist."""
-        return self._get_many(self._identify_all(keys))
+        identified = self._identify_all(keys)
+        return self._read_many(identified) if identified else {}
 
     async def aget(self, *key: object) -> Value:
-        return self._only(await self._aget_many([self.contract.identify(key)]))
+        return self._only(await self._aread_many([self.contract.identify(key)]))
 
     async def aget_many(self, keys: Iterable[object]) -> dict[Any, Value]:
         if hasattr(keys, "__aiter__"):  # A queryset of keys, say.
             keys = [key async for key in keys]
-        return await self._aget_many(self._identify_all(keys))
+        identified = self._identify_all(keys)
+        return await self._aread_many(identified) if identified else {}
 
-    def refresh(self, keys: Iterable[object], within: float) -> None:
-        """Load the keys that are missing, or that would expire within this many seconds."""
-        if wanted := self._identify_all(keys):
-            self.entries(wanted, refresh_within=within)
+    def read(
+        self,
+        key: Key,
+        given: Any = None,
+        alias: str | None = None,
+        tenant: object = None,
+        key_id: Key | None = None,
+    ) -> Value:
+        """The value for a key that is taken as it is. The source gets ``given`` on a miss.
+
+        With an ``alias``, no tenant is needed. ``tenant`` then says whose the entry is, if known.
+        """
+        if key_id is None:
+            key_id = key
+        cache = self._cache(True, alias, tenant)
+        assert cache
+        witness = _witness(cache) if listeners or computing.get() else None
+        entry = cache.hit(key_id, witness) if cache.get_ready(key_id, True) else None
+        if entry is None:
+            found = self._read_missing(cache, [(key, key_id)], given, witness)
+        if witness:
+            witness.report()
+        if entry is None:
+            return self._only(found)
+        return self._only({}) if entry.absent else entry.copy()
+
+    async def aread(
+        self, key: Key, given: Any = None, alias: str | None = None, tenant: object = None
+    ) -> Value:
+        return self._only(await self._aread_many([(key, key)], given, alias, tenant))
+
+    def refresh(self, keys: Iterable[object], within: float) -> int:
+        """Load the keys that are missing or expire within this many seconds. Returns how many."""
+        if not (identified := self._identify_all(keys)):
+            return 0
+        answers = lookup.read(*self.open(), identified, refresh_within=within)
+        return sum(answer.outcome is Outcome.MISS for answer in answers.values())
+
+    def open(self) -> tuple[ScopedCache, ConnectionState]:
+        """The current scope's cache for the current tenant, on this thread's connection."""
+        cache = self._cache(True, None, None)
+        assert cache
+        return self._connect(cache)
+
+    access = open
+
+    def new_source(self, plan: Plan, alias: str) -> Source:
+        assert isinstance(plan, QueryPlan)
+        return ValueSource(plan, alias) if plan.contract.loader else RowSource(plan, alias)
+
+    def note(self, key: Key, outcome: Outcome, reason: Reason | None, given: Any) -> None:
+        """A hook for finer statistics. Called for each key that wasn't a hit in memory."""
+
+    def _identify_all(self, keys: Iterable[object]) -> list[KeyAndId]:
+        contract = self.contract
+        if isinstance(keys, str | bytes) or not isinstance(keys, Iterable):
+            kind = type(keys).__name__
+            raise InvalidKey(f"{contract.label}.get_many() takes a list of keys, not a {kind}.")
+        identified = list(map(contract.identify, zip(islice(keys, MAX_KEYS + 1))))
+        if len(identified) > MAX_KEYS:
+            raise InvalidKey(f"{contract.label}.get_many() takes at most {MAX_KEYS} keys.")
+        return list({both[1]: both for both in identified}.values())
 
     def _only(self, found: dict[Any, Value]) -> Value:
         for value in found.values():
@@ -101,182 +159,185 @@ class Reader(Generic[Value]):
         message = f"{contract.model._meta.object_name} matching {contract.label} does not exist."
         raise contract.model.DoesNotExist(message)  # type: ignore[attr-defined]
 
-    def _identify_all(self, keys: Iterable[object]) -> list[tuple[Key, Key]]:
-        contract = self.contract
-        if isinstance(keys, str | bytes) or not isinstance(keys, Iterable):
-            kind = type(keys).__name__
-            raise InvalidKey(f"{contract.label}.get_many() takes a list of keys, not a {kind}.")
-        wanted = list(map(contract.identify, zip(islice(keys, MAX_KEYS + 1))))
-        if len(wanted) > MAX_KEYS:
-            raise InvalidKey(f"{contract.label}.get_many() takes at most {MAX_KEYS} keys.")
-        return list({both[1]: both for both in wanted}.values())
+    # Finding the scope's cache
 
-    def _get_many(self, wanted: list[tuple[Key, Key]]) -> dict[Any, Value]:
-        scoped_cache = self._known_access(self.contract, True) if wanted else None
-        found, missing = scoped_cache.hits(wanted, True) if scoped_cache else ({}, wanted)
-        if not missing:
-            return found
-        return _in_order(wanted, found | self._read(missing)) if found else self._read(missing)
-
-    async def _aget_many(self, wanted: list[tuple[Key, Key]]) -> dict[Any, Value]:
-        scoped_cache = self._known_access(self.contract, False) if wanted else None
-        if scoped_cache and scoped_cache.lacks_only_a_check(wanted[0][1]):
-            await scoped_cache.follower.try_catching_up()
-        found, missing = scoped_cache.hits(wanted, False) if scoped_cache else ({}, wanted)
-        if not missing:
-            return found
-        return _in_order(wanted, found | await sync_to_async(self._get_many)(missing))
-
-    def _known_access(self, contract: Contract, may_block: bool) -> ScopedCache | None:
-        """The way to a hit, unless this read needs a closer look. Blocks only if it may."""
-        scope, tenant = current_scope.get(), None
-        if contract.scoped:
-            tenant = current_tenant.get()
-            if type(tenant) is LazyTenant:
-                tenant = tenant.resolve() if may_block else tenant.id
+    def _cache(self, may_block: bool, alias: str | None, tenant: object) -> ScopedCache | None:
+        """None only if finding it would block and it mayn't."""
+        contract = self._contract or self.contract
+        if alias is None and contract.scoped:
+            tenant = found = current_tenant.get()
+            if type(found) is LazyTenant:
+                tenant = found.resolve() if may_block else found.id
             if tenant is None:
-                if may_block or current_tenant.get() is None:
+                if may_block or found is None:
                     raise _no_tenant(contract)
                 return None
-        if bypassing.get() or events.listeners or computing.get():
-            return None
-        alias = DEFAULT_DB_ALIAS
+        scope = current_scope.get() or Scope()
         schema: str | None = ""
         varies: tuple[str, ...] = ()
-        if scope is None:
-            scope = Scope()
         if router.routers or contract.vary or contract.is_computed or schema_switching:
             if schema_switching and not may_block:
                 return None
             try:
-                alias, varies = contract.alias, vary.values(contract, scope)
-            except SynchronousOnlyOperation:
-                return None
+                alias = alias or contract.alias
+                varies = vary.values(contract, scope)
+            except (SynchronousOnlyOperation, InvalidKey):
+                if not may_block:
+                    return None
+                if not (alias and self._is_switched_off(alias, tenant)):
+                    raise
+                varies = _NO_VARY
             if schema_switching:
                 schema = ConnectionState.of(connections[alias]).schema
-        scoped_cache: ScopedCache | None = scope.scoped_caches.get(
-            (self, tenant, alias, schema, varies)
-        )
-        if scoped_cache is None:
-            bound = self._bound.get((alias, schema))
+        elif alias is None:
+            alias = DEFAULT_DB_ALIAS
+        cache: ScopedCache | None = scope.scoped_caches.get((self, tenant, alias, schema, varies))
+        if cache is None:
+            binder = self._binder or self.binder
+            bound = binder.known.get((alias, schema))
             if bound is None:
-                return None
-            scoped_cache = self._open(scope, bound, tenant, varies)
-        return scoped_cache
+                if not may_block:
+                    return None
+                bound = binder.bind(ConnectionState.of(connections[alias]))
+            cache = self._add_cache(scope, bound, tenant, varies)
+        return cache
 
-    def _open(
+    def _is_switched_off(self, alias: str, tenant: object) -> bool:
+        bound = self.binder.bind(ConnectionState.of(connections[alias]), recheck=True)
+        return ScopedCache(Scope(), bound, tenant, ()).is_switched_off
+
+    def _add_cache(
         self, scope: Scope, bound: BoundContract, tenant: object, varies: tuple[str, ...]
     ) -> ScopedCache:
         if scope.observer:
-            scope.observer.contract_used(bound.contract, tenant, bound.is_partitioned)
-        scoped_cache = ScopedCache(scope, bound, tenant, varies)
-        scope.scoped_caches[self, tenant, bound.database.alias, bound.schema, varies] = scoped_cache
-        return scoped_cache
+            for contract in bound.contracts:
+                scope.observer.contract_used(contract, tenant, bound.is_partitioned)
+        return scope.scoped_caches.setdefault(  # type: ignore[no-any-return]
+            (self, tenant, bound.database.alias, bound.schema, varies),
+            ScopedCache(scope, bound, tenant, varies),
+        )
 
-    def _read(self, wanted: list[tuple[Key, Key]]) -> dict[Any, Value]:
-        if bypassing.get():
-            return self._read_plainly([key for key, _ in wanted])
-        return {
-            key[0] if len(key) == 1 else key: entry.copy()
-            for (key, _), entry in zip(wanted, self.entries(wanted), strict=True)
-            if not entry.absent
-        }
+    def _connect(self, cache: ScopedCache) -> tuple[ScopedCache, ConnectionState]:
+        """The same cache, brought into line with this thread's connection."""
+        state = ConnectionState.of(connections[cache.bound.database.alias])
+        bound = (self._binder or self.binder).bind(state)
+        if bound.schema != cache.bound.schema:
+            scope = current_scope.get() or Scope()
+            cache = self._add_cache(scope, bound, cache.tenant, cache.vary)
+        if bound is not cache.bound:
+            cache.bind(bound)
+        return cache, state
 
-    def entries(
-        self, wanted: Sequence[tuple[Key, Key]], refresh_within: float | None = None
-    ) -> list[Entry]:
-        scoped_cache, state = self.access()
+    # Reading
 
-        def rebind() -> None:
-            scoped_cache.bind(self._bind(state, recheck=True))
+    def _read_many(
+        self,
+        keys: list[KeyAndId],
+        given: Any = None,
+        alias: str | None = None,
+        tenant: object = None,
+        outer_witness: Witness | None = None,
+    ) -> dict[Any, Value]:
+        cache = self._cache(True, alias, tenant)
+        assert cache
+        witness = outer_witness or (_witness(cache) if listeners or computing.get() else None)
+        found, missing = cache.hits(keys, True, witness)
+        if missing:
+            found = _merge(keys, found, self._read_missing(cache, missing, given, witness))
+        if witness and not outer_witness:
+            witness.report()
+        return found
 
-        return lookup.read(scoped_cache, state, wanted, rebind, refresh_within=refresh_within)
+    async def _aread_many(
+        self,
+        keys: list[KeyAndId],
+        given: Any = None,
+        alias: str | None = None,
+        tenant: object = None,
+    ) -> dict[Any, Value]:
+        """Finds the hits on the event loop, and goes to a thread for the rest."""
+        cache = self._cache(False, alias, tenant)
+        if cache is None:
+            return await sync_to_async(self._read_many)(keys, given, alias, tenant)
+        witness = _witness(cache) if listeners or computing.get() else None
+        if cache.lacks_only_a_check(keys[0][1]):
+            await cache.follower.try_catching_up()
+        found, missing = cache.hits(keys, False, witness)
+        if missing:
+            rest = await sync_to_async(self._read_many)(missing, given, alias, tenant, witness)
+            found = _merge(keys, found, rest)
+        if witness:
+            witness.report()
+        return found
 
-    def _read_plainly(self, keys: list[Key]) -> dict[Any, Value]:
-        scoped_cache, state = self.access()
-        request = Request(state.connection, scoped_cache.tenant, scoped_cache.vary)
-        if outer := computing.get():
-            outer.unfit = "bypassed"
-        found: dict[Key, Value] = {}
+    def _read_missing(
+        self, cache: ScopedCache, keys: list[KeyAndId], given: Any, witness: Witness | None
+    ) -> dict[Any, Value]:
+        """Copies of the values that a hit didn't find, by key."""
+        if enclosing := computing.get():
+            # Our own queries aren't the enclosing computation's.
+            try:
+                try:
+                    computing.set(None)
+                    return self._read_missing(cache, keys, given, witness)
+                finally:
+                    computing.set(enclosing)
+            except BaseException:
+                computing.set(enclosing)  # The line above may itself have been interrupted.
+                raise
         began = perf_counter()
-        counts, token = tallies.of(self.contract.label), computing.set(None)
-        try:
-            for start in range(0, len(keys), CHUNK):
-                found |= scoped_cache.bound.source.read_plainly(
-                    request, keys[start : start + CHUNK]
-                )
-        finally:
-            computing.reset(token)
-        seconds = perf_counter() - began
-        scoped_cache.seconds += seconds
-        counts.bypass += len(keys)
-        counts.events["bypass:bypassed"] += len(keys)
-        scoped_cache.outcomes = {*(scoped_cache.outcomes or ()), ("bypass", "bypassed")}
-        for listener in events.listeners:
-            listener(events.bypassed(self.contract, len(keys), seconds))
+        cache, state = self._connect(cache)
+        is_plain = bypassing.get() or cache.vary is _NO_VARY
+        answers = {} if is_plain else lookup.read(cache, state, keys, given)
+        found, unanswered = {}, []
+        for key, key_id in keys:
+            if (answer := answers.get(key_id)) is None:
+                unanswered.append(key)
+                continue
+            entry, outcome, reason = answer
+            cache.count(outcome, reason)
+            if entry.fresh_as_of < cache.oldest:
+                cache.oldest = entry.fresh_as_of
+            if outcome is not Outcome.MEMO and not refusal_after(outcome, reason):
+                cache.remember(key_id, entry)
+            if outcome is not Outcome.MEMO and outcome is not Outcome.PROCESS:
+                self.note(key, outcome, reason, given)
+            if witness:
+                witness.saw(entry, outcome, reason)
+            if not entry.absent:
+                found[key[0] if len(key) == 1 else key] = entry.copy()
+        if unanswered:
+            context = LoadContext(state.connection, cache.tenant, cache.vary, given)
+            found = _merge(keys, found, self._read_plainly(cache, context, unanswered, witness))
+        cache.seconds += perf_counter() - began
+        return found
+
+    def _read_plainly(
+        self, cache: ScopedCache, context: LoadContext, keys: list[Key], witness: Witness | None
+    ) -> dict[Any, Value]:
+        """As the ORM would, under ``bypass()`` or for a contract that is switched off."""
+        reason = Reason.BYPASSED if bypassing.get() else cache.bypass or Reason.DISABLED
+        cache.count(Outcome.BYPASS, reason, len(keys))
+        if witness:
+            witness.saw_plain_reads(len(keys), reason)
+        found: dict[Key, Value] = {}
+        for start in range(0, len(keys), CHUNK):
+            found |= cache.bound.source.read_plainly(context, keys[start : start + CHUNK])
+        for key in keys:
+            self.note(key, Outcome.BYPASS, reason, context.given)
         return {key[0] if len(key) == 1 else key: value for key, value in found.items()}
 
-    def access(self) -> tuple[ScopedCache, ConnectionState]:
-        """The current scope's access for the current tenant, on this thread's connection."""
-        contract, scope, tenant = self.contract, current_scope.get() or Scope(), None
-        if contract.scoped:
-            tenant = current_tenant.get()
-            tenant = tenant.resolve() if isinstance(tenant, LazyTenant) else tenant
-            if tenant is None:
-                raise _no_tenant(contract)
-        alias, varies = contract.alias, vary.values(contract, scope)
-        state = ConnectionState.of(connections[alias])
-        bound = self._bind(state, recheck=False)
-        if outer := computing.get():
-            outer.admit(contract, tenant, alias)
-        scoped_cache: ScopedCache | None = scope.scoped_caches.get(
-            (self, tenant, alias, bound.schema, varies)
-        )
-        if scoped_cache is None:
-            scoped_cache = self._open(scope, bound, tenant, varies)
-        elif scoped_cache.bound is not bound:
-            scoped_cache.bind(bound)
-        return scoped_cache, state
 
-    def _bind(self, state: ConnectionState, *, recheck: bool) -> BoundContract:
-        contract, database = self.contract, Database.of(state)
-        route = (database.alias, state.schema)
-        bound = self._bound.get(route)
-        if bound and bound.database is database and not (recheck or bound.is_outdated):
-            return bound
-        plan = database.plan(contract, state)
-        # If the database is down, carry on with what is known. The load will say so, if it comes.
-        with suppress(db.Error):
-            database.refresh(state, min(MAX_AGE, contract.max_stale))
-        if database.has_chores:
-            database.do_chores(state)
-        if bound is None or bound.database is not database or bound.is_outdated:
-            if plan not in self._sources:
-                self._sources[plan] = (self.new_source(plan, database.alias), Workload())
-            bound = BoundContract(*self._sources[plan], database, state, bound)
-            self._bound[route] = bound
-        return bound
-
-    def new_source(self, plan: Plan, alias: str) -> Source:
-        assert isinstance(plan, QueryPlan)
-        return ValueSource(plan, alias) if plan.contract.loader else RowSource(plan, alias)
+def _witness(cache: ScopedCache) -> Witness:
+    return Witness(cache.bound.contracts, cache.tenant, cache.bound.database.alias)
 
 
-def reader_for(contract: Contract) -> Reader[Any]:
-    """The reader that application code uses for this contract."""
-    if isinstance(contract, ModelContract):
-        reader: Reader[Any] = getattr(contract.model.cached, contract.name)  # type: ignore[attr-defined]
-        return reader
-    for reader in list(_readers):
-        with suppress(InvalidContract):
-            if reader.contract.label == contract.label:
-                return reader
-    raise LookupError(f"{contract.label} has no reader.")
-
-
-def _in_order(wanted: list[tuple[Key, Key]], found: dict[Any, Value]) -> dict[Any, Value]:
-    keys = (key[0] if len(key) == 1 else key for key, _ in wanted)
-    return {key: found[key] for key in keys if key in found}
+def _merge(keys: list[KeyAndId], one: dict[Any, Value], other: dict[Any, Value]) -> dict[Any, Value]:
+    """Both sets of values, in the order of the keys."""
+    if not one:
+        return other
+    both, order = one | other, (key[0] if len(key) == 1 else key for key, _ in keys)
+    return {key: both[key] for key in order if key in both}
 
 
 def _no_tenant(contract: Contract) -> TenantRequired:
@@ -284,6 +345,24 @@ def _no_tenant(contract: Contract) -> TenantRequired:
         f"{contract.label} holds tenant data, and there is no tenant. Read it inside "
         "tenant(...), or in a request for which CACHECONTRACT['TENANT_RESOLVER'] finds one."
     )
+
+
+def reader_for(contract: Contract) -> Reader[Any]:
+    """The reader that application code uses for this contract."""
+    if isinstance(contract, ModelContract):
+        reader: Reader[Any] = getattr(contract.model.cached, contract.name)  # type: ignore[attr-defined]
+        return reader
+    for reader in readers_of(contract.label):
+        return reader
+    raise LookupError(f"{contract.label} has no reader.")
+
+
+def readers_of(label: str) -> Iterator[Reader[Any]]:
+    """This process's readers whose reads are counted under this contract."""
+    for reader in list(_readers):
+        with suppress(InvalidContract):
+            if reader.contract.label == label:
+                yield reader
 
 
 @on_reset

@@ -1,23 +1,35 @@
-"""A scope's way into one contract for one tenant, and the test that every hit passes."""
+"""One scope's view of one contract for one tenant, and the rule for what it may be served.
+
+An entry is served when two things hold. The scope is *fresh*: the process has checked for changes
+since the scope began, and has heard of all that are older than ``max_stale``. And the entry is
+*valid*: see ``is_valid()``. The memo, process memory, Redis, the existence filter and another
+thread's load are all judged by that one method, in sync and async code alike.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence, Set
 from math import inf
 from typing import Any
 
 from .. import clock
 from ..backends.connection_state import uncommitted
 from ..backends.memory import NO_PARTITION, Entry, memory
-from ..compat.connections import Connection
-from ..context import Scope, current_scope
-from ..planning.dependency_keys import canonical, purge_key
+from ..context import Scope, bypassing, current_scope
+from ..planning.dependency_keys import canonical, is_purge
 from ..planning.plans import Key
 from . import codec
-from .bound_contract import ON, BoundContract
+from .bound_contract import BoundContract
+from .events import Witness
+from .outcomes import Outcome, Reason
+from .switches import SWITCHED_OFF
 
 #: Keys per look at the clock, per Redis round trip and per query.
 CHUNK = 500
+#: A key as a source takes it, and its id: the same in plain values, which entries are found by.
+KeyAndId = tuple[Key, Key]
+#: Earlier than every check, and later than a follower's "none yet".
+_ANY_CHECK = 1
 
 
 class ScopedCache:
@@ -25,6 +37,8 @@ class ScopedCache:
 
     __slots__ = (
         "bound",
+        "bypass",
+        "check_after",
         "counts",
         "follower",
         "fresh_as_of",
@@ -32,7 +46,6 @@ class ScopedCache:
         "max_stale",
         "memo",
         "memo_is_whole",
-        "mode",
         "now",
         "oldest",
         "outcomes",
@@ -55,35 +68,86 @@ class ScopedCache:
         #: The earliest time at which any value that this scope was given was known to be current.
         self.oldest = inf
         self.now = self.fresh_as_of = clock.NEVER
-        #: Outcomes other than memory hits, with their reasons: ``("miss", "cold")``.
-        self.outcomes: set[tuple[str, str]] | None = None
+        #: How reads ended, other than in a hit in memory.
+        self.outcomes: set[tuple[Outcome, Reason | None]] | None = None
         #: Time spent in reads that needed more than memory.
         self.seconds = 0.0
         self.bind(bound)
 
     def bind(self, bound: BoundContract) -> None:
-        self.bound = bound
         self.follower = follower = bound.follower
         self.invalidations = follower.invalidations
-        self.counts = bound.counts
-        self.max_stale = bound.contract.max_stale
-        plain = not (bound.obstacle or bound.catalog.switches)
-        self.mode = ON if plain else bound.mode_for(self.tenant)
+        self.counts, terms = bound.counts, bound.terms
+        self.max_stale = terms.max_stale
+        #: The scope needs a freshness check with a later sequence than this.
+        self.check_after = self.sequence
+        if terms.check_every and clock.now() - follower.synced_at < terms.check_every:
+            self.check_after = _ANY_CHECK
+        #: Why reads are answered from the database, if they are.
+        self.bypass = bound.refusal
+        if bound.catalog.switches:
+            self.bypass = bound.reason_to_bypass(self.tenant)
         self.prefix = (bound.local_prefix, self.vary) if self.vary else bound.local_prefix
         self.partition_name = (bound.schema if bound.per_schema else None, canonical(self.tenant))
         self.partition = memory().partitions.get(self.partition_name, NO_PARTITION)
         self.partition.used = self.sequence
+        self.bound = bound  # Last, so that an interrupted call is made again.
+
+    @property
+    def fills(self) -> bool:
+        """Whether loads are stored. In shadow mode they are, though nobody is served them."""
+        return self.bypass is None or self.bypass is Reason.SHADOW
+
+    @property
+    def is_switched_off(self) -> bool:
+        return self.bypass in SWITCHED_OFF
+
+    def is_valid(self, entry: Entry, now: float, own_writes: Set[bytes] | None = None) -> bool:
+        """Whether an entry is unexpired, and untouched by any change that the reader must see.
+
+        Those are the commits that this process has heard of, and the reader's uncommitted
+        ``own_writes``. Async code can't reach its connection without a thread, so a caller may
+        leave those out. Every connection's uncommitted writes then count.
+        """
+        if now >= entry.expires:
+            return False
+        sequence = self.invalidations.sequence
+        if entry.sequence != sequence:
+            if not self.invalidations.spared(entry.dependency_keys, entry.sequence):
+                return False
+            entry.sequence = sequence
+        if own_writes is not None:
+            return not own_writes or own_writes.isdisjoint(entry.dependency_keys)
+        if uncommitted:
+            for written in list(uncommitted.values()):
+                if not written.isdisjoint(entry.dependency_keys):
+                    return False
+        return True
+
+    def may_serve_stale(self, entry: Entry, now: float, own_writes: Set[bytes]) -> bool:
+        """The one exception, for a contract that allows it. It never hides a purge or own write."""
+        grace = 0 if self.bound.contract.changes_with_time else self.max_stale
+        depends_on, scope = entry.dependency_keys, current_scope.get()
+        return (
+            now - entry.fresh_as_of < self.max_stale
+            and now < entry.expires + grace
+            and self.invalidations.spared(filter(is_purge, depends_on), entry.sequence)
+            and not (scope and scope.wrote_any(depends_on))
+            and own_writes.isdisjoint(depends_on)
+        )
 
     def get_ready(self, first: Hashable, may_block: bool) -> bool:
-        """Do the freshness check if Redis can. Returns whether memory can be trusted just now."""
+        """Do the freshness check if Redis alone can. Returns whether ``hit()`` may be tried."""
+        if self.bypass or bypassing.get():
+            return False
         follower, bound = self.follower, self.bound
-        if follower.synced < self.sequence:
+        if follower.synced < self.check_after:
             if may_block and self.lacks_only_a_check(first):
                 follower.catch_up_with_ledger()
-            if follower.synced < self.sequence:
+            if follower.synced < self.check_after:
                 return False
         fresh_as_of, self.now = follower.fresh_as_of, clock.now()
-        if self.now - fresh_as_of >= self.max_stale or self.mode is not ON:
+        if self.now - fresh_as_of >= self.max_stale:
             return False
         if fresh_as_of != self.fresh_as_of:
             # An ageing watermark is renewed at a first read, before anyone has to wait for it.
@@ -95,41 +159,17 @@ class ScopedCache:
     def lacks_only_a_check(self, first: Hashable) -> bool:
         """With nothing in memory, the fetch from Redis does the freshness check on its way."""
         return (
-            self.follower.synced < self.sequence
-            and self.mode is ON
+            self.follower.synced < self.check_after
+            and not (self.bypass or bypassing.get())
             and (self.prefix, first) in self.partition.entries
         )
 
-    def hits(
-        self, wanted: list[tuple[Key, Key]], may_block: bool
-    ) -> tuple[dict[Any, Any], list[tuple[Key, Key]]]:
-        """Copies of the values that can be served as they are, and the other keys."""
-        found: dict[Any, Any] = {}
-        missing: list[tuple[Key, Key]] = []
-        hit = self.hit
-        for start in range(0, len(wanted), CHUNK):
-            if not self.get_ready(wanted[start][1], may_block):
-                return found, missing + wanted[start:]
-            for key, key_id in wanted[start : start + CHUNK]:
-                entry = hit(key_id)
-                if entry is None:
-                    missing.append((key, key_id))
-                elif not entry.absent:
-                    found[key[0] if len(key) == 1 else key] = entry.copy()
-        return found, missing
-
-    def hit(self, key_id: Hashable) -> Entry | None:
+    def hit(self, key_id: Hashable, witness: Witness | None) -> Entry | None:
         """The entry, if it can be served as it is. For use straight after ``get_ready()``."""
-        fresh_as_of, remembered = self.fresh_as_of, self.memo.get(key_id)
+        fresh_as_of, now, remembered = self.fresh_as_of, self.now, self.memo.get(key_id)
         entry = remembered or self.partition.entries.get((self.prefix, key_id))
-        if entry is None or self.now >= entry.refresh_at:
+        if entry is None or now >= entry.refresh_at or not self.is_valid(entry, now):
             return None
-        if entry.sequence != self.invalidations.sequence and not self.holds(entry):
-            return None
-        if uncommitted:
-            for names in list(uncommitted.values()):
-                if not names.isdisjoint(entry.dependency_keys):
-                    return None
         if fresh_as_of > entry.fresh_as_of:
             entry.fresh_as_of = fresh_as_of
         if remembered:
@@ -138,15 +178,27 @@ class ScopedCache:
             self.counts.process += 1
             entry.hits += 1
             self.remember(key_id, entry)
+        if witness:
+            witness.saw(entry, Outcome.MEMO if remembered else Outcome.PROCESS, None)
         return entry
 
-    def holds(self, entry: Entry) -> bool:
-        """Whether no invalidation that this process has heard of touches the entry."""
-        sequence = self.invalidations.sequence
-        if not self.invalidations.spared(entry.dependency_keys, entry.sequence):
-            return False
-        entry.sequence = sequence
-        return True
+    def hits(
+        self, keys: Sequence[KeyAndId], may_block: bool, witness: Witness | None
+    ) -> tuple[dict[Any, Any], list[KeyAndId]]:
+        """Copies of the values that can be served as they are, and the other keys."""
+        found: dict[Any, Any] = {}
+        missing: list[KeyAndId] = []
+        hit = self.hit
+        for start in range(0, len(keys), CHUNK):
+            if not self.get_ready(keys[start][1], may_block):
+                return found, [*missing, *keys[start:]]
+            for key, key_id in keys[start : start + CHUNK]:
+                entry = hit(key_id, witness)
+                if entry is None:
+                    missing.append((key, key_id))
+                elif not entry.absent:
+                    found[key[0] if len(key) == 1 else key] = entry.copy()
+        return found, missing
 
     def remember(self, key_id: Hashable, entry: Entry) -> None:
         scope = current_scope.get()
@@ -154,8 +206,20 @@ class ScopedCache:
             scope.memo_room -= entry.size
             self.memo[key_id] = entry
         else:
-            self.memo.pop(key_id, None)
             self.memo_is_whole = False
+            self.memo.pop(key_id, None)
+
+    def count(self, outcome: Outcome, reason: Reason | None, keys: int = 1) -> None:
+        """Tally reads that ``hit()`` didn't answer."""
+        counts = self.counts
+        setattr(counts, outcome, getattr(counts, outcome) + keys)
+        if outcome is Outcome.MEMO or outcome is Outcome.PROCESS:
+            return
+        if reason:
+            counts.events[f"{outcome}:{reason}"] += keys
+        if self.outcomes is None:
+            self.outcomes = set()
+        self.outcomes.add((outcome, reason))
 
     def in_memory(self, key_id: Hashable) -> Entry | None:
         self.partition = memory().partitions.get(self.partition_name, NO_PARTITION)
@@ -163,22 +227,6 @@ class ScopedCache:
 
     def keep_in_memory(self, key_id: Hashable, entry: Entry) -> None:
         self.partition = memory().put(self.partition_name, (self.prefix, key_id), entry)
-
-    def dependency_keys_for(self, connection: Connection, key: Key, key_id: Key) -> list[bytes]:
-        """What an entry depends on that its key alone shows."""
-        bound = self.bound
-        parameters = bound.plan.parameters(connection, self.tenant, key)
-        purges, watched = bound.tenant_keys(self.tenant, parameters[0])
-        names = [*purges, purge_key(bound.contract.label, self.tenant, key_id), *watched]
-        for pinned in bound.plan.dependencies.pinned:
-            if len(pinned.parameters) > 1 and pinned.parameters[0] != 0:
-                names += pinned.names(parameters)[1:]
-            elif any(pinned.parameters):
-                names.append(pinned.exact_key(parameters))
-        return names
-
-    def origin(self, key: Key) -> tuple[object, Key] | None:
-        return (self.tenant, key) if self.bound.contract.may_store_keys else None
 
     def redis_key(self, key_id: Key) -> bytes:
         bound = self.bound
@@ -191,3 +239,6 @@ class ScopedCache:
             bound.contract.label.encode(),
             digest.hex().encode(),
         )
+
+    def holds(self, entry: Entry) -> bool:
+        return self.is_valid(entry, clock.NEVER, frozenset())
