@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from .context import bypass, scope, tenant
-from .contracts.declarations import SHARED, CachedList, CachedRow, CachedValue
+from .contracts.declarations import SHARED, CachedList, CachedQueries, CachedRow, CachedValue
 from .exceptions import InvalidKey, StaleCopy, TenantRequired
 from .functions import cached
 from .registration import Contracts, register
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 __all__ = [
     "SHARED",
     "CachedList",
+    "CachedQueries",
     "CachedRow",
     "CachedValue",
     "Contracts",

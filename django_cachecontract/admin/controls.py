@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from django import forms
+from django import db, forms
 
 from ..contracts.contract import Contract
-from ..operations import controls
-from ..operations.arguments import find_erased
+from ..monitoring import wording
+from ..operations import controls, subjects, switches
+from ..operations.subjects import Subject
 
 
 def _text(label: str, help_text: str) -> forms.CharField:
@@ -26,70 +27,83 @@ class Control(forms.Form):
         super().__init__(data, label_suffix="")
         self.contract = contract if self.for_contracts else None
         self.target = self.contract.label if self.contract else "every contract"
+        #: The tenant and the row that were named, as the database has them.
+        self.subjects: list[Subject] = []
 
     def clean(self) -> None:
         try:
             if not self.errors:
-                self.check()
+                self.subjects = self.check()
         except (LookupError, ValueError) as error:
             raise forms.ValidationError(str(error)) from error
+        except db.Error as error:
+            self.subjects = [Subject(f"What you named can't be looked up: {error}", False)]
 
-    def check(self) -> None:
+    def check(self) -> list[Subject]:
         """Raise what ``apply()`` would for this input, so that nobody confirms a mistake."""
+        return []
 
-    def apply(self) -> None:
+    def apply(self) -> list[str]:
+        """Returns what is the case afterwards, read back from the system."""
         raise NotImplementedError
 
     def record(self) -> str:
-        """What is done, for the admin's log. It holds no key."""
+        """What is done, for the history. It holds no key."""
         return f"{self.title} {self.target}"
 
     def question(self) -> str:
         return f"{self.record()}?"
 
 
-class Disable(Control):
-    title = "Disable"
+class _Switching(Control):
+    mode: str
+
+    def apply(self) -> list[str]:
+        controls.set_switch(self.contract, self.mode, self.cleaned_data.get("percent", 100))
+        return switches.explain(self.contract, controls.switches())
+
+
+class Disable(_Switching):
+    title, mode = "Disable", "off"
     effect = (
         "Reads go to the database, in every process, within max_stale. "
         "Make sure that the database can take them."
     )
 
-    def apply(self) -> None:
-        controls.set_switch(self.contract, "off")
 
-
-class Enable(Control):
-    title = "Enable"
+class Enable(_Switching):
+    title, mode = "Enable", "on"
     effect = (
-        "This ends a canary and shadow mode too. The switch for every contract and a contract's "
-        "own switch are separate: it serves from the cache only while both are on."
+        "This ends a canary and shadow mode too, and drops what shadow mode had cached. The switch "
+        "for every contract and a contract's own switch are separate: it serves from the cache "
+        "only while both are on."
     )
 
-    def apply(self) -> None:
-        controls.set_switch(self.contract, "on")
 
-
-class Canary(Control):
-    title = "Canary"
+class Canary(_Switching):
+    title, mode, verb = "Canary", "on", "Serve"
     effect = (
         "That share of tenants, always the same ones, uses the cache. The others don't. "
         "A SHARED contract is either wholly in or wholly out."
     )
-    mode, verb = "on", "Serve"
     percent = forms.IntegerField(label="Percent of tenants", min_value=0, max_value=100, initial=10)
 
-    def apply(self) -> None:
-        controls.set_switch(self.contract, self.mode, self.cleaned_data["percent"])
+    def check(self) -> list[Subject]:
+        if self.contract is None or self.cleaned_data["percent"] == 100:
+            return []
+        return [Subject(switches.who_is_in(self.contract, self.cleaned_data["percent"]), True)]
+
+    def apply(self) -> list[str]:
+        self.subjects = []  # The result names the tenants, for both switches together.
+        return super().apply()
 
     def record(self) -> str:
         return f"{self.verb} {self.target} for {self.cleaned_data['percent']}% of tenants"
 
 
 class Shadow(Canary):
-    title = "Shadow"
+    title, mode, verb = "Shadow", "shadow", "Shadow"
     effect = "Every read goes to the database, while would-be hits and mismatches are counted."
-    mode, verb = "shadow", "Shadow"
     percent = forms.IntegerField(
         label="Percent of tenants", min_value=0, max_value=100, initial=100
     )
@@ -114,24 +128,27 @@ class Purge(Control):
     def _arguments(self) -> tuple[Contract | None, str | None, list[str] | None]:
         return self.contract, self.cleaned_data.get("tenant") or None, self._key() or None
 
-    def check(self) -> None:
+    def check(self) -> list[Subject]:
         if 0 < len(self._key()) < len(self._key_parts):
             raise ValueError("Give every part of the key, or none.")
-        controls.names_to_purge(*self._arguments())
+        controls.keys_to_purge(*self._arguments())
+        return subjects.of_purge(*self._arguments())
 
-    def apply(self) -> None:
+    def apply(self) -> list[str]:
         controls.purge(*self._arguments())
+        return [f"Purged {self._what()}."]
 
     def record(self) -> str:
-        return self._describe("one key of " if self.is_bound and self._key() else "")
+        return f"Purge {self._what()}"
 
     def question(self) -> str:
         key = ", ".join(self._key()) if self.is_bound else ""
-        return self._describe(f"the key {key} of " if key else "") + "?"
+        return f"Purge {self._what(f'the key {key} of ')}?"
 
-    def _describe(self, key: str) -> str:
+    def _what(self, key: str = "one key of ") -> str:
         tenant = self.is_bound and self.cleaned_data.get("tenant")
-        return f"Purge {key}{self.target}" + (f" for tenant {tenant}" if tenant else "")
+        key = key if self.is_bound and self._key() else ""
+        return f"{key}{self.target}" + (f" for tenant {tenant}" if tenant else "")
 
 
 class Erase(Control):
@@ -148,23 +165,23 @@ class Erase(Control):
     def _arguments(self) -> dict[str, Any]:
         return {name: value or None for name, value in self.cleaned_data.items()}
 
-    def check(self) -> None:
-        find_erased(**self._arguments())
+    def check(self) -> list[Subject]:
+        return subjects.of_erasure(**self._arguments())
 
-    def apply(self) -> None:
-        controls.erase(**self._arguments())
+    def apply(self) -> list[str]:
+        deleted = controls.erase(**self._arguments())
+        return [f"Erased {self._what()}: {wording.count(deleted, 'key')} left Redis."]
 
     def record(self) -> str:
-        given = self.cleaned_data
-        return (
-            f"Erase tenant {given['tenant']}"
-            if given["tenant"]
-            else f"Erase a row of {given['model']}"
-        )
+        return f"Erase {self._what()}"
 
     def question(self) -> str:
         given = self.cleaned_data
         return f"Erase {given['model']} {given['pk']}?" if given["pk"] else super().question()
+
+    def _what(self) -> str:
+        given = self.cleaned_data
+        return f"tenant {given['tenant']}" if given["tenant"] else f"a row of {given['model']}"
 
 
 CONTROLS: dict[str, type[Control]] = {

@@ -6,22 +6,26 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
+from urllib.parse import urlencode
 
 from django import db
 from django.http import QueryDict
 
 from ..contracts import registry
 from ..contracts.contract import Contract
-from ..monitoring import health, history, periods, statistics, wording
+from ..monitoring import health, history, periods, statistics
 from ..monitoring.alerts import Alert
 from ..monitoring.figures import PROJECT
 from ..monitoring.periods import HOUR, PERIODS, QUARTER, Period
-from ..operations import cards
+from ..operations import actions, cards, controls, switches
 from . import charts, panels, table
 
 UrlOf = Callable[[str], str]
 #: One cause can raise the same alert for every contract.
 ALERTS_OF_A_KIND = 2
+ACTIONS_SHOWN = 5
+#: The parameters that say how the operator is looking at the dashboard.
+_VIEW = ("period", "o", "q", "owner", "status")
 
 
 def overview(query: QueryDict, url_of: UrlOf) -> dict[str, Any]:
@@ -30,16 +34,21 @@ def overview(query: QueryDict, url_of: UrlOf) -> dict[str, Any]:
     plotter, contracts = _plotter(PROJECT, period, now), report.contracts
     bound = min((contract.max_stale for contract in contracts), default=None)
     watermark = charts.of_watermark(plotter, bound, "Tightest bound", embedded=not report.redis)
-    linked = _with_period(url_of, query)
+    view = view_of(query)
+
+    def linked(label: str) -> str:
+        return url_of(label) + view
+
     return {
         **_common(report, period, linked, report.alerts),
         "tiles": panels.tiles(plotter.whole, contracts),
         "charts": [*charts.of_traffic(plotter), watermark],
-        "table": table.build(report, query.get("o", ""), linked),
+        "table": table.build(report, query, linked),
         "switches": Counter(filter(None, map(table.switch_of, contracts))).most_common(),
         "rankings": {"Why reads missed": panels.misses(plotter.whole)},
         "facts": panels.infrastructure(report),
         "owners": len({contract.owner for contract in contracts}),
+        **history_of(None, ACTIONS_SHOWN),
     }
 
 
@@ -68,6 +77,8 @@ def contract_page(contract: Contract, query: QueryDict, url_of: UrlOf) -> dict[s
             "Checks against the database": panels.checks(whole),
             **panels.infrastructure(report),
         },
+        "switches": _switches(contract) if state.switched_by else [],
+        **history_of(contract, ACTIONS_SHOWN),
         "card": cards.card(contract).rows(),
     }
 
@@ -84,9 +95,24 @@ def _period(query: QueryDict) -> Period:
     return HOUR
 
 
-def _with_period(url_of: UrlOf, query: QueryDict) -> UrlOf:
-    name = query.get("period", "")
-    return (lambda label: f"{url_of(label)}?period={name}") if name in PERIODS else url_of
+def view_of(query: QueryDict, **more: str) -> str:
+    """A query string that keeps the period, the sort and the filters."""
+    kept = {name: query[name] for name in _VIEW if query.get(name)} | more
+    return f"?{urlencode(kept)}" if kept else ""
+
+
+def history_of(contract: Contract | None, limit: int) -> dict[str, Any]:
+    try:
+        return {"actions": actions.latest(contract, limit)}
+    except db.Error:
+        return {"actions": [], "history_error": True}
+
+
+def _switches(contract: Contract) -> list[str]:
+    try:
+        return switches.explain(contract, controls.switches())
+    except (controls.OperationFailed, db.Error) as error:
+        return [f"Its switches can't be read: {error}"]
 
 
 def _plotter(label: str, period: Period, now: float) -> charts.Plotter:
@@ -110,8 +136,12 @@ def _common(
         "report": report,
         "period": period,
         "periods": PERIODS.values(),
-        "tone": urgent[0].level if urgent else "good",
-        "verdict": f"{wording.count(len(urgent), 'alert')} to act on" if urgent else "Healthy",
+        "tone": urgent[0].level
+        if urgent
+        else "good"
+        if report.verdict == health.HEALTHY
+        else "switched",
+        "verdict": report.verdict,
         "alerts": shown,
         "more_alerts": [
             f"{title}: {count - ALERTS_OF_A_KIND} more, marked in the table."

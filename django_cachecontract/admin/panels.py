@@ -28,12 +28,13 @@ class Rank(NamedTuple):
 
 def tiles(whole: Figures, contracts: list[health.ContractHealth]) -> list[Tile]:
     totals = whole.totals()
-    worst = max(contracts, key=lambda each: each.worst_stale / each.max_stale, default=None)
+    worst = max(contracts, key=lambda each: each.worst_stale, default=None)
     ages = [contract.audit_age for contract in contracts if contract.audit_age is not None]
     staleness = "no stale value was served"
     if worst and (totals.stale or worst.worst_stale):
         served = wording.count(totals.stale, "stale serve")
         staleness = f"of {wording.duration(worst.max_stale)} allowed, {served}"
+        staleness += f"; the worst by {worst.label}" if len(contracts) > 1 else ""
     reads = f"{totals.hits:,} of {wording.count(totals.attempts, 'read')}"
     if on_purpose := totals.reads - totals.attempts:
         reads += f"; {on_purpose:,} opted out"

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
-from urllib.parse import urlencode
 
+from django import db
 from django.conf import settings
 from django.contrib import admin, messages
 from django.contrib.admin.models import CHANGE, LogEntry
@@ -23,9 +24,12 @@ from ..contracts.contract import Contract
 from ..functions.discovery import declare_fragments
 from ..models import Switch
 from ..monitoring import storage
+from ..operations import actions
 from ..operations.controls import OperationFailed
 from . import pages
 from .controls import CONTROLS, Control
+
+LOG_PATIENCE = 1.0
 
 
 class DashboardAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
@@ -50,6 +54,7 @@ class DashboardAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         return [
             route("", require_safe(self.overview), "changelist"),
             route("contract/<path:object_id>/", require_safe(self.contract_page), "change"),
+            route("history/", require_safe(self.history_page), "history"),
             route("control/<slug:action>/", get_or_post(self.control), "control"),
         ]
 
@@ -66,6 +71,12 @@ class DashboardAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         context = pages.contract_page(contract, request.GET, self._url_of)
         return self._render(request, "contract", contract.label, context, contract)
 
+    def history_page(self, request: HttpRequest) -> HttpResponse:
+        self._require(self.has_view_permission(request))
+        contract = _find(request.GET["contract"]) if "contract" in request.GET else None
+        title = f"History of {contract.label}" if contract else "History"
+        return self._render(request, "history", title, pages.history_of(contract, actions.KEPT))
+
     def control(self, request: HttpRequest, action: str) -> HttpResponse:
         """Ask for the details, show what they would do, and do it once that is confirmed."""
         self._require(self.has_view_permission(request) and self.has_control_permission(request))
@@ -73,7 +84,7 @@ class DashboardAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
             raise Http404("There is no such control.")
         contract = _find(request.GET["contract"]) if "contract" in request.GET else None
         form = CONTROLS[action](request.POST if request.method == "POST" else None, contract)
-        back = self._url_of(contract.label if contract else None)
+        back = self._url_of(contract.label if contract else None) + pages.view_of(request.GET)
         if form.is_valid() and "confirmed" in request.POST and self._apply(request, form):
             return HttpResponseRedirect(back)
         context = {"form": form, "back": back, "confirming": form.is_valid() or not form.fields}
@@ -81,24 +92,29 @@ class DashboardAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
 
     def _apply(self, request: HttpRequest, form: Control) -> bool:
         try:
-            form.apply()
-        except OperationFailed as error:  # Part of it may have happened.
+            with actions.recorded(form.record(), form.contract, request.user.get_username()):
+                result = form.apply()
+        except (OperationFailed, db.Error) as error:  # Part of it may have happened.
             self._log(request, form, f"{form.record()} (not finished)")
-            form.add_error(None, str(error))
+            form.add_error(None, f"It wasn't finished, and is safe to try again. {error}")
             return False
         self._log(request, form, form.record())
-        self.message_user(request, f"Done: {form.record()}.", messages.SUCCESS)
+        is_found = all(subject.exists for subject in form.subjects)
+        text = " ".join([*result, *(subject.text for subject in form.subjects)])
+        self.message_user(request, text, messages.SUCCESS if is_found else messages.WARNING)
         return True
 
     def _log(self, request: HttpRequest, form: Control, text: str) -> None:
-        LogEntry.objects.create(
-            user_id=request.user.pk,  # type: ignore[misc]
-            content_type=get_content_type_for_model(self.model),
-            object_id=form.contract.label if form.contract else Switch.ALL,
-            object_repr=text[:200],
-            action_flag=CHANGE,
-            change_message=text,
-        )
+        """For the admin's "Recent actions". A locked database mustn't hide the result."""
+        with suppress(db.Error), storage.writing(LOG_PATIENCE):
+            LogEntry.objects.create(
+                user_id=request.user.pk,  # type: ignore[misc]
+                content_type=get_content_type_for_model(self.model),
+                object_id=form.contract.label if form.contract else Switch.ALL,
+                object_repr=text[:200],
+                action_flag=CHANGE,
+                change_message=text,
+            )
 
     def _require(self, permitted: bool) -> None:
         if not permitted:
@@ -120,7 +136,7 @@ class DashboardAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         contract: Contract | None = None,
     ) -> HttpResponse:
         request.current_app = self.admin_site.name
-        query = f"?{urlencode({'contract': contract.label})}" if contract else ""
+        query = pages.view_of(request.GET, **({"contract": contract.label} if contract else {}))
         controls = [
             (control.title, self._reverse("control", action) + query)
             for action, control in CONTROLS.items()
@@ -132,7 +148,8 @@ class DashboardAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
             {
                 **self.admin_site.each_context(request),
                 "title": title,
-                "overview_url": self._url_of(None),
+                "overview_url": self._url_of(None) + pages.view_of(request.GET),
+                "history_url": self._reverse("history") + query,
                 "controls": controls if self.has_control_permission(request) else [],
                 **context,
             },

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from django.core.paginator import Paginator
+from django.http import QueryDict
 from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
 
@@ -14,6 +17,7 @@ from ..monitoring.health import ContractHealth, Report
 #: From the one that most needs a look.
 _TONES = ("critical", "warning", "advice", "switched", "good", "quiet")
 _RARELY = 0.2
+PAGE_ROWS = 100
 
 
 class Status(NamedTuple):
@@ -26,20 +30,22 @@ class Row(NamedTuple):
     status: Status
 
 
-class Column(NamedTuple):
+class TableColumn(NamedTuple):
     title: str
     sort_key: Callable[[Row], Any]
     is_number: bool = True
 
 
 COLUMNS = {
-    "contract": Column("Contract", lambda row: row.contract.label.lower(), False),
-    "owner": Column("Owner", lambda row: row.contract.owner.lower(), False),
-    "reads": Column("Reads", lambda row: row.contract.reads),
-    "rate": Column("Hit rate", lambda row: row.contract.hit_rate or 0),
-    "stale": Column("Worst staleness", lambda r: r.contract.worst_stale / r.contract.max_stale),
-    "saved": Column("Time saved", lambda row: row.contract.seconds_saved),
-    "status": Column("Status", lambda row: _TONES.index(row.status.tone), False),
+    "contract": TableColumn("Contract", lambda row: row.contract.label.lower(), False),
+    "owner": TableColumn("Owner", lambda row: row.contract.owner.lower(), False),
+    "reads": TableColumn("Reads", lambda row: row.contract.reads),
+    "rate": TableColumn("Hit rate", lambda row: row.contract.hit_rate or 0),
+    "stale": TableColumn(
+        "Worst staleness", lambda r: r.contract.worst_stale / r.contract.max_stale
+    ),
+    "saved": TableColumn("Time saved", lambda row: row.contract.seconds_saved),
+    "status": TableColumn("Status", lambda row: _TONES.index(row.status.tone), False),
 }
 
 
@@ -49,6 +55,8 @@ def status_of(contract: ContractHealth, report: Report) -> Status:
             return Status(alert.level, alert.title)
     if switch := switch_of(contract):
         return Status("switched", switch)
+    if contract.obstacle:
+        return Status("advice", f"Not cached: {contract.obstacle}")
     if contract.hit_rate is None:
         return Status("quiet", "Bypassed" if contract.reads else "No reads")
     if contract.hit_rate < (contract.hit_rate_target or 0):
@@ -65,12 +73,28 @@ def switch_of(contract: ContractHealth) -> str:
     return "Disabled" if contract.mode == "off" else f"Shadow{share}"
 
 
-def build(report: Report, order: str, url_of: Callable[[str], str]) -> dict[str, Any]:
-    """``order`` is a column's name, after a minus sign for descending."""
+def _matches(row: Row, query: QueryDict) -> bool:
+    contract, status = row
+    text = f"{contract.label} {contract.owner} {status.text}".casefold()
+    return (
+        all(word in text for word in query.get("q", "").casefold().split())
+        and query.get("owner", "").casefold() in ("", contract.owner.casefold())
+        and query.get("status", "").casefold() in ("", status.text.casefold())
+    )
+
+
+def build(report: Report, query: QueryDict, url_of: Callable[[str], str]) -> dict[str, Any]:
+    """The parameter ``o`` is a column's name, after a minus sign for descending."""
+    order = query.get("o", "")
     chosen, descending = order.removeprefix("-"), order.startswith("-")
     if chosen not in COLUMNS:
         chosen, descending = "status", False
     rows = [Row(contract, status_of(contract, report)) for contract in report.contracts]
+    choices = {
+        "owner": sorted(Counter(row.contract.owner for row in rows).items()),
+        "status": sorted(Counter(row.status.text for row in rows).items()),
+    }
+    rows = [row for row in rows if _matches(row, query)]
     rows.sort(key=COLUMNS["reads"].sort_key, reverse=True)
     rows.sort(key=COLUMNS[chosen].sort_key, reverse=descending)
     headers = [
@@ -82,13 +106,21 @@ def build(report: Report, order: str, url_of: Callable[[str], str]) -> dict[str,
         }
         for name, column in COLUMNS.items()
     ]
+    page = Paginator(rows, PAGE_ROWS).get_page(query.get("page"))
+    filters = [
+        (name, [(text, n, text.casefold() == query.get(name, "").casefold()) for text, n in found])
+        for name, found in choices.items()
+    ]
     # Several times quicker than a template's loop, which matters with hundreds of contracts.
-    body = format_html_join("\n", "{}", ([_html(row, url_of)] for row in rows))
-    return {"headers": headers, "body": body}
+    body = format_html_join("\n", "{}", ([_html(row, url_of)] for row in page))
+    return {"headers": headers, "body": body, "page": page, "filters": filters}
 
 
 def _html(row: Row, url_of: Callable[[str], str]) -> SafeString:
     contract, target = row.contract, row.contract.hit_rate_target
+    whose = {"own": "its own switch", "every contract": "the switch for every contract"}
+    by = " and ".join(whose[each] for each in contract.switched_by)
+    notes = [by and f"By {by}", contract.shadow]
     return format_html(
         '<tr><th scope="row"><a href="{}">{}</a></th><td>{}</td>'
         '<td class="cc-number" data-title="Reads">{}</td>'
@@ -108,5 +140,5 @@ def _html(row: Row, url_of: Callable[[str], str]) -> SafeString:
         wording.duration(contract.max_stale),
         wording.duration(contract.seconds_saved),
         *row.status,
-        format_html("<p><small>{}</small></p>", contract.shadow) if contract.shadow else "",
+        format_html_join("", "<p><small>{}</small></p>", zip(filter(None, notes))),
     )

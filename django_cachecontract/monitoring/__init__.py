@@ -1,6 +1,6 @@
 """Statistics, health and alerts.
 
-Counts flow from ``stores.counters`` through ``statistics`` (a sample per flush) to ``history``
+Counts flow from ``tallies`` through ``statistics`` (a sample per flush) to ``history``
 (buckets). ``health`` judges those and what ``probes`` find, by the rules in ``alerts``.
 """
 

@@ -26,6 +26,7 @@ STORM_FACTOR, STORM_MISSES_A_MINUTE = 5, 300
 BOUND_SHARE_USED, UNPROVEN_SHARE, MIN_UNPROVEN = 0.8, 0.01, 10
 STUCK_SECONDS, STUCK_BACKLOG = 60, 5_000
 REDIS_FULLNESS = 0.9
+FAILED_SHARE, MIN_FAILED = 0.25, 5
 
 #: Advice alone leaves the project healthy.
 Level = Literal["critical", "warning", "advice"]
@@ -63,6 +64,16 @@ KINDS = {
         "critical",
         "Hidden outage",
         "Check the database now: these reads start failing when max_stale runs out.",
+    ),
+    "loads-failing": Kind(
+        "critical",
+        "Loads are failing",
+        "Check the database, then call the contract under bypass() in a shell to see the error.",
+    ),
+    "shadow-mismatch": Kind(
+        "warning",
+        "Shadow mode found wrong entries",
+        "Don't enable it yet. Find what writes to its tables past Django.",
     ),
     "not-earning": Kind(
         "advice", "Not earning its keep", "Remove the contract, or lower its hit_rate_target."
@@ -155,6 +166,17 @@ def about_traffic(contract: Contract, recent: Figures, before: Sums) -> Iterator
     if hidden := recent["stale:error"]:
         message = f"stale_if_error answered {wording.count(hidden, 'read')} whose load failed."
         yield _alert("hidden-outage", contract, message)
+    failed, tried = recent["load_errors"], recent["load_errors"] + recent["loads"]
+    if failed > hidden and failed >= max(MIN_FAILED, FAILED_SHARE * tried):
+        yield _alert("loads-failing", contract, f"{failed:,} of {tried:,} loads raised an error.")
+
+
+def about_shadow(contract: Contract, figures: Figures) -> Iterator[Alert]:
+    if wrong := figures["shadow_mismatches"]:
+        message = (
+            f"In the last hour, {wording.count(wrong, 'read')} would have been answered wrongly."
+        )
+        yield _alert("shadow-mismatch", contract, message)
 
 
 def about_worth(contract: Contract, week: Sums, now: float) -> Iterator[Alert]:

@@ -15,7 +15,7 @@ PROJECT = ""
 TOP = 10
 TIERS = ("memo", "process", "redis")
 #: Reads that somebody sent to the database on purpose. They don't count against the hit rate.
-_EXCUSED = ("bypass:bypassed", "bypass:disabled", "bypass:canary", "bypass:shadow")
+EXCUSED = ("bypass:bypassed", "bypass:disabled", "bypass:canary", "bypass:shadow")
 #: What the defences against stampedes and misses count, each with its title.
 DEFENCES = {
     "coalesced": "Shared another thread's load",
@@ -65,7 +65,7 @@ class Totals(NamedTuple):
 
 
 class Figures(msgspec.Struct, omit_defaults=True):
-    #: Named as in ``stores.counters``.
+    #: Named as in ``tallies``.
     counts: dict[str, int] = {}
     #: The highest value seen: "stale" and "watermark" in seconds, "keys", "largest" in bytes.
     peaks: dict[str, float] = {}
@@ -107,7 +107,7 @@ class Figures(msgspec.Struct, omit_defaults=True):
             miss=count("miss", 0),
             bypass=count("bypass", 0),
             stale=count("stale", 0),
-            excused=sum([count(reason, 0) for reason in _EXCUSED]),
+            excused=sum([count(reason, 0) for reason in EXCUSED]),
             loaded_keys=count("loaded_keys", 0),
             load_micros=count("load_micros", 0),
             worst_stale=self.peaks.get("stale", 0),

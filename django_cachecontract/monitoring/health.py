@@ -21,12 +21,13 @@ from ..models.statistics import RaisedAlert
 from ..signals import alert_cleared, alert_raised
 from . import alerts, history, periods, probes, statistics, storage, wording
 from .alerts import LEVELS, Alert
-from .figures import PROJECT, Figures, Totals
+from .figures import EXCUSED, PROJECT, Figures, Totals, ranked
 from .history import Sums
 from .periods import HOUR, QUARTER, RECENT, WEEK, Period
 from .probes import DatabaseHealth, RedisHealth
 
 logger = logging.getLogger("django_cachecontract")
+HEALTHY = "Healthy"
 _LOG_LEVELS = {"critical": logging.ERROR, "warning": logging.WARNING, "advice": logging.WARNING}
 
 
@@ -54,6 +55,10 @@ class ContractHealth:
     #: "on", "shadow" or "off", and the share of tenants that it applies to.
     mode: str
     percent: int
+    #: The switches that keep it from being simply on: "own", "every contract" or both.
+    switched_by: tuple[str, ...]
+    #: Why none of its recent reads could use the cache, if none could.
+    obstacle: str | None
     reads: int
     hits: int
     misses: int
@@ -78,6 +83,8 @@ class ContractHealth:
 @dataclass(frozen=True, kw_only=True)
 class Report:
     healthy: bool
+    #: The state of the whole cache, in a few words.
+    verdict: str
     #: The name of the period that the contracts' figures cover.
     period: str
     alerts: list[Alert]
@@ -98,6 +105,7 @@ class _Records:
     week: dict[str, Sums] = field(default_factory=dict)
     shown: dict[str, Sums] = field(default_factory=dict)
     shadowed: dict[str, Figures] = field(default_factory=dict)
+    shadowed_lately: dict[str, Figures] = field(default_factory=dict)
     audits: dict[str, Audit] = field(default_factory=dict)
     switches: dict[str, tuple[str, int]] = field(default_factory=dict)
     idle_for: float = float("inf")
@@ -137,15 +145,39 @@ def _report(period: Period) -> Report:
         found += alerts.about_traffic(contract, recent, records.before.get(label, Sums()))
         found += alerts.about_worth(contract, records.week.get(label, Sums()), now)
         found += alerts.about_audits(contract, records.audits.get(label), recent)
+        found += alerts.about_shadow(contract, records.shadowed_lately.get(label, Figures()))
+    described = [_describe(contract, records) for contract in contracts.values()]
     return Report(
+        verdict=_verdict(found, described),
         healthy=all(alert.level == "advice" for alert in found),
         period=period.name,
         alerts=sorted(found, key=lambda alert: LEVELS.index(alert.level)),
         databases=list(databases.values()),
         redis=redis,
         purges=purges,
-        contracts=[_describe(contract, records) for contract in contracts.values()],
+        contracts=described,
     )
+
+
+def _verdict(found: list[Alert], contracts: list[ContractHealth]) -> str:
+    if urgent := sum(alert.level != "advice" for alert in found):
+        return f"{wording.count(urgent, 'alert')} to act on"
+    if not contracts:
+        return "Nothing is declared"
+    if all(each.mode == "off" for each in contracts):
+        return "Caching is off"
+    in_use = [each for each in contracts if each.reads] or contracts
+    if all(each.mode != "on" or not each.percent or each.obstacle for each in in_use):
+        return "No read is served from the cache"
+    return HEALTHY
+
+
+def _obstacle(recent: Figures) -> str | None:
+    totals = recent.totals()
+    if totals.hits or totals.miss or not totals.attempts:
+        return None
+    reasons = [why for why, _ in ranked(recent.under("bypass:")) if f"bypass:{why}" not in EXCUSED]
+    return reasons[0] if reasons else None
 
 
 def _read_records(period: Period, now: float) -> _Records:
@@ -162,6 +194,7 @@ def _read_records(period: Period, now: float) -> _Records:
             week=week,
             shown=week if period is WEEK else history.sums(period, now),
             shadowed=history.by_contract(period.span, period.starts(now)[0], in_shadow),
+            shadowed_lately=history.by_contract(HOUR.span, HOUR.starts(now)[0], in_shadow),
             audits=storage.latest_audits(),
             switches={label: (mode, percent) for label, mode, percent in switches},
             idle_for=now - max(batch, default=float("-inf")),
@@ -180,6 +213,12 @@ def _describe(contract: Contract, records: _Records) -> ContractHealth:
         owner=contract.owner,
         mode=mode,
         percent=min(percent for _, percent in chosen),
+        switched_by=tuple(
+            whose
+            for whose, name in (("own", label), ("every contract", Switch.ALL))
+            if name in records.switches
+        ),
+        obstacle=_obstacle(records.recent.get(label, Figures())),
         reads=totals.reads,
         hits=totals.hits,
         misses=totals.miss,

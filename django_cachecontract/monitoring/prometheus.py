@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from django import db
+from django.contrib.auth.decorators import login_not_required
 from django.http import HttpRequest, HttpResponse
 from django.views.decorators.cache import never_cache
 from prometheus_client.exposition import choose_encoder
@@ -54,6 +55,7 @@ class CacheContractCollector(Collector):
 
 
 @storage.non_atomic
+@login_not_required
 @never_cache
 def metrics(request: HttpRequest) -> HttpResponse:
     """A view for Prometheus to scrape. It asks for no login, so mount it where only that can."""

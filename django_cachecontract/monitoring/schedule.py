@@ -1,4 +1,4 @@
-"""Flushes between requests and at exit, and checks health when Celery doesn't."""
+"""Flushes between requests, when quiet and at exit, and checks health when Celery doesn't."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from ..conf import on_reset
 from ..models.statistics import Monitor
 from ..signals import idle
 from . import health, history, periods, statistics, storage
+from .quiet import WhenQuiet
 
 logger = logging.getLogger("django_cachecontract")
 
@@ -36,6 +37,7 @@ class _Timetable:
         self.lock = threading.Lock()
         self.flush = clock.now() + FLUSH_INTERVAL
         self.check = self.flush
+        self.when_quiet = WhenQuiet(statistics.flush, FLUSH_INTERVAL)
 
 
 _timetable = cache(_Timetable)
@@ -57,7 +59,10 @@ def _is_test_run(**kwargs: object) -> bool:
 
 def _when_idle(**kwargs: object) -> None:
     due, now = _timetable(), clock.now()
-    if _is_test_run() or now < due.flush or storage.in_transaction():
+    if _is_test_run():
+        return
+    due.when_quiet.postpone()
+    if now < due.flush or storage.in_transaction():
         return
     if not due.lock.acquire(blocking=False):
         return

@@ -12,6 +12,8 @@ from ..contracts.keys import KeyField
 from ..exceptions import InvalidKey
 
 ContractReference = Contract | str
+#: In a tenant's place: a cached query that may hold the rows of any tenant.
+ANY_TENANT = "*"
 
 
 def find_contract(reference: ContractReference) -> Contract:
@@ -45,6 +47,21 @@ def find_tenant(tenant: object, contract: Contract | None = None) -> object:
             f"Name the tenant by the primary key of its {model and model._meta.label}. "
             f"{tenant!r} can't be one."
         ) from error
+
+
+def find_key(contract: Contract, key: object) -> tuple[object, ...]:
+    """The key's values, as the contract takes them."""
+    given = tuple(key) if isinstance(key, tuple | list) else (key,)
+    fields = getattr(contract, "key_fields", ())
+    for part, value in zip(fields, given, strict=False):
+        try:
+            part.normalise(value)
+        except InvalidKey as error:
+            kind = part.target.description % vars(part.target)
+            raise ValueError(
+                f"{value!r} can't be the {part.field.name} of {contract.label} ({kind})."
+            ) from error
+    return contract.identify(given)[0]
 
 
 def find_erased(

@@ -15,16 +15,17 @@ from ..backends.connection_state import ConnectionState
 from ..capture.delivery import publish
 from ..conf import suggest
 from ..contracts import registry
+from ..contracts.queries_contract import QueriesContract
 from ..freshness.catalog import LISTING_DELAY
 from ..freshness.database import Database
 from ..models import ListedWatch, Switch
 from ..planning.changes import Change
 from ..planning.dependency_keys import EVERYTHING, SWITCHES, purge_key
-from .arguments import ContractReference, find_contract, find_tenant
+from .arguments import ANY_TENANT, ContractReference, find_contract, find_key, find_tenant
 from .databases import OperationFailed, on_each
 from .erasing import erase
 
-__all__ = ["OperationFailed", "erase", "names_to_purge", "purge", "reset", "set_switch", "switches"]
+__all__ = ["OperationFailed", "erase", "keys_to_purge", "purge", "reset", "set_switch", "switches"]
 
 
 def set_switch(label: ContractReference | None, mode: str, percent: int | str = 100) -> None:
@@ -36,23 +37,28 @@ def set_switch(label: ContractReference | None, mode: str, percent: int | str = 
         raise ValueError(f"The percentage must be a whole number from 0 to 100, not {percent!r}.")
     if chosen == Switch.Mode.OFF and int(share) < 100:
         raise ValueError("A contract is off for every tenant. For some of them, use a canary.")
-    name = _switch_name(label)
+    name = switch_name(label)
 
     def store(database: Database, state: ConnectionState) -> None:
         rows = Switch.objects.using(database.alias)
         with atomic(using=database.alias):
             with state.untracked():
                 # Writing first takes SQLite's lock before the transaction has read anything.
+                was_shadowed = rows.filter(contract=name, mode=Switch.Mode.SHADOW).delete()[0]
                 rows.filter(contract=name).delete()
                 if (chosen, int(share)) != (Switch.Mode.ON, 100):
                     values = {"mode": chosen, "percent": share, "revision": secrets.randbits(40)}
                     rows.update_or_create(values, contract=name)
-            publish(state, Change.of_keys("SWITCH", SWITCHES))
+            changed = [SWITCHES]
+            if was_shadowed and chosen != Switch.Mode.SHADOW:
+                # Shadow mode may have found entries wrong, in processes that haven't said so yet.
+                changed.append(EVERYTHING if name == Switch.ALL else purge_key(name))
+            publish(state, Change.of_keys("SWITCH", *changed))
 
     on_each(store)
 
 
-def _switch_name(label: ContractReference | None) -> str:
+def switch_name(label: ContractReference | None) -> str:
     if label is None or label == Switch.ALL:
         return Switch.ALL
     try:
@@ -73,11 +79,11 @@ def purge(
     contract: ContractReference | None = None, tenant: object = None, key: object = None
 ) -> None:
     """Invalidate a key, a contract, a tenant or everything. A key of several values is a tuple."""
-    change = Change.of_keys("PURGE", *names_to_purge(contract, tenant, key))
+    change = Change.of_keys("PURGE", *keys_to_purge(contract, tenant, key))
     on_each(lambda database, state: publish(state, change))
 
 
-def names_to_purge(contract: ContractReference | None, tenant: object, key: object) -> list[bytes]:
+def keys_to_purge(contract: ContractReference | None, tenant: object, key: object) -> list[bytes]:
     found = None if contract is None else find_contract(contract)
     tenant_id, key_id = find_tenant(tenant, found), None
     if key is not None:
@@ -85,15 +91,16 @@ def names_to_purge(contract: ContractReference | None, tenant: object, key: obje
             raise ValueError("To purge a key, name its contract.")
         if found.scoped and tenant_id is None:
             raise ValueError(f"To purge a key of {found.label}, name its tenant.")
-        key_id = found.identify(tuple(key) if isinstance(key, tuple | list) else (key,))[1]
+        key_id = found.identify(find_key(found, key))[1]
+    if isinstance(found, QueriesContract) and tenant_id is not None:
+        return [purge_key(found.label, tenant_id), purge_key(found.label, ANY_TENANT)]
     if found:
         return [purge_key(found.label, tenant_id, key_id)]
     if tenant_id is None:
         return [EVERYTHING]
-    if registry.tenant_model():
-        return [purge_key(tenant=tenant_id)]
-    # The tenant may be a schema, whose entries are among the SHARED ones.
-    return [purge_key(tenant=tenant_id), purge_key(tenant=None)]
+    own = [purge_key(tenant=tenant_id), purge_key(tenant=ANY_TENANT)]
+    # With no tenant model, the tenant may be a schema, whose entries are among the SHARED ones.
+    return own if registry.tenant_model() else [*own, purge_key(tenant=None)]
 
 
 def reset(*, unlist: bool = False) -> int:

@@ -22,7 +22,7 @@ from ..planning.dependency_keys import DEPENDENCY_KEY_BYTES, ERASE, purge_key
 from ..planning.tables import table_name
 from ..reads import codec
 from . import keyspace
-from .arguments import find_erased
+from .arguments import ANY_TENANT, find_erased
 from .databases import OperationFailed, on_each
 
 #: An entry's names lie within this many bytes of its start.
@@ -42,7 +42,7 @@ def erase(tenant: object = None, model: type[Model] | str | None = None, pk: obj
             own = {watch.key() for table in tables for watch in watches.get(table, ())}
         else:
             # A SHARED entry may hold a tenant's data too, and a schema's entries are all SHARED.
-            own = {purge_key(tenant=tenant_id), purge_key(tenant=None)}
+            own = {purge_key(tenant=each) for each in (tenant_id, None, ANY_TENANT)}
         names.update(own)
         publish(state, Change.of_keys("ERASE", ERASE, *own))
         if not state.is_open:

@@ -1,9 +1,11 @@
 import re
+from io import StringIO
 from unittest import mock
 
 import pytest
 from django.contrib.admin.models import LogEntry
 from django.contrib.auth.models import User
+from django.core.management import CommandError, call_command
 from django.db import connections
 from django.test import Client
 from django.utils.html import strip_tags
@@ -122,7 +124,10 @@ def test_shadow_mode_shows_what_the_hit_rate_would_be(stack, operator):
     stack.raw_connection().execute("UPDATE app_gauge SET reading = 1")
     read(gauge)
     assert state().hit_rate is None
-    for text in (text_of(operator.get(OVERVIEW)), text_of(operator.get(PAGE)), command("status")):
+    status = StringIO()
+    with pytest.raises(CommandError, match="unhealthy"):
+        call_command("cachecontract", "status", stdout=status)
+    for text in (text_of(operator.get(OVERVIEW)), text_of(operator.get(PAGE)), status.getvalue()):
         assert "75% of 4 would have hit, 1 differed" in text
 
 
@@ -160,7 +165,8 @@ def test_the_table_sorts(operator):
 
     assert labels("-reads")[:2] == ["shop.Product.by_sku", LABEL]
     assert labels("-rate")[:2] == [LABEL, "shop.Product.by_sku"]
-    assert labels("-contract") == sorted(labels("nonsense"), key=str.lower, reverse=True)
+    assert labels("-contract") == sorted(registry.contracts(), key=str.lower, reverse=True)[:100]
+    assert labels("nonsense") == labels("status")
 
 
 def test_one_cause_does_not_bury_the_page_in_alerts(operator):
@@ -173,12 +179,13 @@ def test_one_cause_does_not_bury_the_page_in_alerts(operator):
 
 def test_every_kind_of_contract_has_a_page_and_a_purge_form(operator):
     by_kind = {type(each.declaration): label for label, each in registry.contracts().items()}
-    links = dict(re.findall(r'"row"><a href="([^"]+)">([^<]+)', operator.get(OVERVIEW).text))
+    html = "".join(operator.get(OVERVIEW, {"page": page}).text for page in (1, 2, 3))
+    links = dict(re.findall(r'"row"><a href="([^"]+)">([^<]+)', html))
     assert len(by_kind) >= 3
     for url, label in links.items():
         if label in by_kind.values():
             assert "Stampede defence" in text_of(operator.get(url))
-            assert f"Done: Purge {label}." in text_of(confirm(operator, "purge", label))
+            assert f"Purged {label}." in text_of(confirm(operator, "purge", label))
 
 
 def open_fragments_page():

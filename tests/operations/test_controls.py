@@ -33,7 +33,7 @@ def test_a_switch_reaches_a_warm_process_and_enabling_serves_nothing_old(stack):
     reader.call(warm, ROW, one.shop_id, one.pk)
     reader.call(warm, LIST, one.shop_id, "topic")
 
-    assert command("disable", ROW.upper()) == f"{ROW}: off\nEvery other contract: on\n"
+    assert command("disable", ROW.upper()) == f"{ROW} is off.\nIts own switch says so.\n"
     assert [reader.call(is_cached, ROW, one.shop_id, one.pk) for _ in range(3)] == [False] * 3
     assert reader.call(is_cached, LIST, one.shop_id, "topic")
 
@@ -48,7 +48,7 @@ def test_the_switch_for_all_overrules_one_contracts(stack):
     one, reader = essay(), stack.process()
     reader.call(warm, ROW, one.shop_id, one.pk)
     command("disable")
-    assert command("enable", ROW) == "Every contract: off\n"
+    assert "the switch for every contract is off" in command("enable", ROW)
     assert not any(reader.call(is_cached, ROW, one.shop_id, one.pk) for _ in range(2))
     command("enable")
     reader.call(warm, ROW, one.shop_id, one.pk)

@@ -1,12 +1,18 @@
 from __future__ import annotations
 
+import getpass
+import os
+import socket
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from django.core.management.base import BaseCommand
 
 from ...conf import positive_number
+from ...contracts.contract import Contract
+from ...operations import actions
 
 
 class Verb:
@@ -20,6 +26,14 @@ class Verb:
     @staticmethod
     def add_arguments(parser: ArgumentParser) -> None:
         pass
+
+    def recorded(self, text: str, contract: Contract | None = None) -> AbstractContextManager[None]:
+        """For a ``with`` block that belongs in the dashboard's history."""
+        try:
+            user = os.environ.get("SUDO_USER") or getpass.getuser()
+        except (KeyError, OSError):  # A container's user may have no name.
+            user = "somebody"
+        return actions.recorded(text, contract, f"{user} on {socket.gethostname()}, by command")
 
     def say(self, text: str) -> None:
         if self.verbosity:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from argparse import ArgumentParser
 
+from ...contracts import registry
 from ...models import Switch
-from ...operations import controls
+from ...operations import controls, subjects, switches
 from ...operations.arguments import find_contract
 from .base import Verb, add_contract
 
@@ -18,14 +19,13 @@ class _Switching(Verb):
         add_contract(parser)
 
     def run(self, contract: str | None, percent: str = "100", **options: object) -> None:
-        controls.set_switch(contract, self.mode, percent)
-        # All of them, since one for every contract overrules one for a single contract.
-        switches = controls.switches()
-        for label, (mode, share) in sorted(switches.items()):
-            name = "Every contract" if label == Switch.ALL else label
-            self.say(f"{name}: {mode}" + (f", for {share}% of tenants" if share < 100 else ""))
-        if Switch.ALL not in switches:
-            self.say(f"Every {'other ' if switches else ''}contract: on")
+        label = controls.switch_name(contract)
+        found = registry.contracts().get(label)
+        share = str(percent).strip().removesuffix("%")
+        text = f"{type(self).__name__} {'every contract' if label == Switch.ALL else label}"
+        with self.recorded(text + (f" for {share}% of tenants" if share != "100" else ""), found):
+            controls.set_switch(contract, self.mode, percent)
+        self.say("\n".join(switches.explain(found, controls.switches())))
 
 
 class Disable(_Switching):
@@ -82,10 +82,15 @@ class Purge(Verb):
     ) -> None:
         if everything == any(given is not None for given in (contract, tenant, key)):
             raise ValueError("Name a contract or a --tenant, or else give --all.")
-        controls.purge(contract, tenant, key)
-        what = find_contract(contract).label if contract else "everything"
-        whose = "" if tenant is None else f" for the tenant {tenant}"
-        self.say(f"Purged {'a key of ' if key else ''}{what}{whose}.")
+        found = None if contract is None else find_contract(contract)
+        controls.keys_to_purge(found, tenant, key)
+        what = f"{'a key of ' if key else ''}{found.label if found else 'everything'}"
+        what += "" if tenant is None else f" for the tenant {tenant}"
+        with self.recorded(f"Purge {what}", found):
+            controls.purge(found, tenant, key)
+        self.say(f"Purged {what}.")
+        for subject in subjects.of_purge(found, tenant, key):
+            self.say(subject.text)
 
 
 class Erase(Verb):
@@ -98,8 +103,11 @@ class Erase(Verb):
         parser.add_argument("--tenant", help="the tenant's primary key")
 
     def run(self, model: str | None, pk: list[str], tenant: str | None, **options: object) -> None:
-        deleted = controls.erase(tenant, model, pk or None)
+        with self.recorded(f"Erase a row of {model}" if model else f"Erase tenant {tenant}"):
+            deleted = controls.erase(tenant, model, pk or None)
         self.say(f"Erased. Keys deleted from Redis: {deleted:,}.")
+        for subject in subjects.of_erasure(tenant, model, pk or None):
+            self.say(subject.text)
 
 
 class Reset(Verb):
@@ -114,7 +122,8 @@ class Reset(Verb):
         )
 
     def run(self, unlist: bool, **options: object) -> None:
-        dropped = controls.reset(unlist=unlist)
+        with self.recorded("Reset"):
+            dropped = controls.reset(unlist=unlist)
         self.say("Invalidated everything.")
         if unlist:
             self.say(f"Watches unlisted: {dropped:,}.")

@@ -35,7 +35,7 @@ class Status(Verb):
             self.command.stdout.write(_as_json(report))
         else:
             self.say("\n".join([*_stores(report), "", *_contracts(report), ""]))
-            self.say("\n".join(["", *map(str, report.alerts), *["Healthy."] * report.healthy]))
+            self.say("\n".join(["", *map(str, report.alerts), f"{report.verdict}."]))
         if not report.healthy:
             raise CommandError("The cache is unhealthy.")
 
