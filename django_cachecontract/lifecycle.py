@@ -1,11 +1,14 @@
-"""What happens around a unit of work, a request or a Celery task, outside its transactions."""
+"""What happens around a unit of work, a request or a task, outside its transactions."""
 
 from __future__ import annotations
 
 import logging
 from contextvars import Token
+from importlib import import_module
 from typing import Any
 
+import django
+from django.apps import apps
 from django.db import connections
 
 from . import clock
@@ -68,7 +71,7 @@ def do_chores() -> None:
 _task_tokens: dict[str, list[tuple[Token[Scope | None], Token[object]]]] = {}
 
 
-def start_task(task_id: str, task: Any, **kwargs: object) -> None:
+def start_task(task_id: str, **kwargs: object) -> None:
     # An eager task runs inside its caller, whose writes it must see. Like any other, it gets no
     # tenant, so that it behaves in tests as it will on a worker.
     scope = Scope(current_scope.get())
@@ -88,3 +91,21 @@ def finish_task(task_id: str, **kwargs: object) -> None:
         current_scope.reset(scope_token)
     if has_chores():
         do_chores()
+
+
+def follow_django_tasks() -> None:
+    """Give each task of ``django.tasks``, or of its backport, a scope as Celery's have."""
+    packages = ["django.tasks"] if django.VERSION >= (6, 0) else []
+    packages += ["django_tasks"] if apps.is_installed("django_tasks") else []
+    for package in packages:
+        signals = import_module(f"{package}.signals")
+        signals.task_started.connect(_start_django_task)
+        signals.task_finished.connect(_finish_django_task)
+
+
+def _start_django_task(task_result: Any, **kwargs: object) -> None:
+    start_task(task_result.id)
+
+
+def _finish_django_task(task_result: Any, **kwargs: object) -> None:
+    finish_task(task_result.id)

@@ -72,17 +72,25 @@ def last_condition(queryset: QuerySet[Any]) -> Any:
 
 class Compiled:
     def __init__(self, queryset: QuerySet[Any], connection: BaseDatabaseWrapper) -> None:
-        self._query: Any = queryset.query.chain()
-        self._connection = connection
-        self._compiler: Any = self._query.get_compiler(connection=connection, elide_empty=False)
+        compiler = queryset.query.chain().get_compiler(connection=connection, elide_empty=False)
         with timezone.override(None):  # Its rows are shared by readers in every time zone.
-            text, params = self._compiler.as_sql()
-        self.sql = Sql(text, tuple(params))
+            text, params = compiler.as_sql()
+        self._describe(compiler, Sql(text, tuple(params)))
+        self._queryset = queryset
+
+    @classmethod
+    def of(cls, compiler: Any, sql: Sql | None = None) -> Compiled:
+        """Describe the columns of a compiler whose ``as_sql()`` has already run."""
+        compiled = cls.__new__(cls)
+        compiled._describe(compiler, sql or Sql("", ()))
+        return compiled
+
+    def _describe(self, compiler: Any, sql: Sql) -> None:
+        self._compiler, self._connection, self.sql = compiler, compiler.connection, sql
         self._selected: list[Any] = []
         for expression, *_ in self._compiler.select[: self._compiler.col_count]:
             pairs = isinstance(expression, ColPairs)
             self._selected += expression.get_cols() if pairs else [expression]
-        self._queryset = queryset
 
     def place_of(self, column: Column) -> int | None:
         for place, selected in enumerate(self._selected):

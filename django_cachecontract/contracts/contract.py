@@ -36,6 +36,8 @@ class Contract:
     model: type[Model] | None = None
     #: Whether the application's own code makes the value.
     is_computed = True
+    #: Whether it keeps values in the cache. A counter, for one, doesn't.
+    has_entries = True
     #: The terms that this kind of contract doesn't take from ``DEFAULTS``.
     ignored_defaults: frozenset[str] = frozenset()
 

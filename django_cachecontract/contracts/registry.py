@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from django.apps import apps
 from django.db.models import Model
@@ -26,6 +26,8 @@ from .queries_contract import QueriesContract
 from .repeats import is_repeat
 from .table_contract import TableContract
 from .tenancy import belongs_to_tenant, kind_of_id
+
+AnyContract = TypeVar("AnyContract", bound=Contract)
 
 
 class Kind(NamedTuple):
@@ -196,9 +198,14 @@ def _attempts() -> Iterator[tuple[type[Model] | None, Contract | InvalidContract
 
 @cache
 def contracts() -> dict[str, Contract]:
-    """The valid contracts, by label."""
-    found = [result for _, result in _attempts() if isinstance(result, Contract)]
-    return {contract.label: contract for contract in sorted(found, key=lambda c: c.label)}
+    """The valid contracts that keep values in the cache, by label."""
+    return {label: each for label, each in of_kind(Contract).items() if each.has_entries}
+
+
+def of_kind(kind: type[AnyContract]) -> dict[str, AnyContract]:
+    """The valid contracts of one class, by label."""
+    found = {result.label: result for _, result in _attempts() if isinstance(result, kind)}
+    return dict(sorted(found.items()))
 
 
 @cache

@@ -37,6 +37,6 @@ class TenantTask(DjangoTask):  # type: ignore[misc]
         self.apply_async_on_commit(args, kwargs)
 
     def before_start(self, task_id: str, args: Any, kwargs: Any) -> None:
-        # It lasts until units.finish_task(), so that the next task of a chain is sent with it too.
+        # It lasts until the task has finished, so that the next of a chain is sent with it too.
         current_tenant.set(registry.tenant_id((self.request.headers or {}).get(HEADER)))
         super().before_start(task_id, args, kwargs)

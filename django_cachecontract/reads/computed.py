@@ -18,7 +18,7 @@ from django.db.models.expressions import RawSQL
 
 from ..backends.connection_state import ConnectionState
 from ..backends.memory import Entry
-from ..compat.models import Snapshot, mark_as_copy
+from ..compat.copies import Snapshot, mark_as_copy
 from ..contracts.contract import Contract
 from ..exceptions import UndeclaredDependency
 from ..planning.plans import Key, QueryPlan, rows_of
@@ -76,7 +76,7 @@ class Computation:
             raise UndeclaredDependency(f"{outer.label} reads {inner.label}: {problem}.")
         if alias != self.request.connection.alias:
             self.unfit = Reason.OTHER_DATABASE
-        elif inner.max_stale < outer.max_stale or inner.check_every > outer.check_every:
+        elif inner.max_stale < outer.max_stale:
             self.unfit = Reason.LOOSER_BOUND
 
     def inherit(self, entry: Entry, unfit: Reason | None) -> None:

@@ -13,7 +13,8 @@ from uuid import UUID
 from django.db.models import Model
 from django.db.models.signals import post_init, pre_init
 
-from ..compat.models import CopyState, builds_plainly, mark_as_copy, track_copies
+from ..compat.copies import CopyState, mark_as_copy, track_copies
+from ..compat.models import builds_plainly
 from ..compat.queries import Compiled, Selection
 
 IMMUTABLE = frozenset(
@@ -72,7 +73,7 @@ class RowPrototype:
             ]
             values.update(dict.fromkeys(self.fresh))
         self.related: Sequence[tuple[Any, RowPrototype | None]] = tuple(
-            (related.attach, None if row[related.pk_place] is None else RowPrototype(related, row))
+            (related.attach, None if row[related.pk_place] is None else type(self)(related, row))
             for related in layout.related
         )
 

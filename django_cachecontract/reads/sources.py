@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from ..compat.connections import Connection
-from ..compat.models import make_ordinary
+from ..compat.copies import make_ordinary
 from ..compat.queries import Sql
 from ..contracts.contract import Contract
 from ..contracts.model_contract import MAX_LIST_ROWS

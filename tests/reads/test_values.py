@@ -1,20 +1,17 @@
 """What comes back equals what the ORM gives, and belongs to the caller alone."""
 
 import datetime as dt
-import pickle
 import re
 import uuid
-from copy import copy
 from decimal import Decimal
 
 import pytest
-from django.db import DatabaseError, connection
-from django.db.models import F
+from django.db import connection
 from django.utils.safestring import mark_safe
 
-from django_cachecontract import InvalidKey, bypass, tenant
+from django_cachecontract import InvalidKey, tenant
 from django_cachecontract.exceptions import UndeclaredDependency
-from tests.app.models.catalog import Brand, Cafe, Greeting, Item, Sample, Tracked
+from tests.app.models.catalog import Brand, Greeting, Item, Sample, Tracked
 from tests.catalog import plain, stock_shop
 from tests.harness import loads
 from tests.harness.factories import ShopFactory
@@ -137,15 +134,6 @@ class TestCopies:
         with tenant(a.shop):
             yield a
 
-    def outdated(self, a):
-        """A copy, after which somebody else changes the row."""
-        item = Item.cached.by_code.get("A")
-        Item.objects.update(name="newer", stock=9, active=False)
-        return item
-
-    def stored(self, a, *fields):
-        return Item.objects.values_list(*fields).get(pk=a.item.pk)
-
     def test_changing_one_affects_no_other(self, a):
         for _ in range(3):
             item, items = Item.cached.by_code.get("A"), Item.cached.on_shelf.get(a.shelf)
@@ -162,70 +150,6 @@ class TestCopies:
         for _ in range(2):
             tracked = Tracked.cached.by_id.get(pk)
             assert (tracked.first_name, tracked.seen) == ("first", True)
-        Tracked.objects.update(name="newer")
-        tracked.save()
-        assert Tracked.objects.get().name == "newer"
-
-    def test_a_bare_save_writes_nothing_old(self, a):
-        item = self.outdated(a)
-        item.full_clean()
-        item.save()
-        assert self.stored(a, "name", "stock", "active") == ("newer", 9, False)
-        assert self.stored(a, "touched")[0] > a.item.touched
-
-    def test_assignments_are_saved_even_of_the_same_value(self, a):
-        item = self.outdated(a)
-        item.active = True
-        item.shelf = a.spare
-        item.save()
-        assert self.stored(a, "name", "active", "shelf") == ("newer", True, a.spare.pk)
-
-    def test_changes_in_place_expressions_and_receivers_are_saved(self, a):
-        item = self.outdated(a)
-        item.extras["sizes"][0] = True
-        item.stock = F("stock") + 1
-        item.name = "slugged"
-        item.save()
-        extras, *rest = self.stored(a, "extras", "stock", "slug", "active")
-        assert (repr(extras), *rest) == ("{'sizes': [True]}", 10, "slugged", False)
-
-    def test_a_change_that_is_changed_back_is_saved_both_times(self, a):
-        item = self.outdated(a)
-        item.extras["sizes"].append(2)
-        item.save()
-        item.extras["sizes"].pop()
-        item.save()
-        assert self.stored(a, "extras") == ({"sizes": [1]},)
-
-    def test_joined_pickled_and_computed_copies_are_guarded_too(self, a):
-        item = Item.cached.by_code.get("A")
-        cafe, computed = Cafe.cached.by_id.get(a.cafe.pk), Item.cached.first.get(a.shelf)
-        copies = [item.brand, pickle.loads(pickle.dumps(item)), copy(item), cafe, computed]
-        for model in (Item, Brand, Cafe):
-            model.objects.update(name="newer")
-        for each in copies:
-            each.save()
-            assert type(each).objects.get(pk=each.pk).name == "newer"
-
-    def test_a_copy_never_inserts_but_can_be_cloned(self, a):
-        item = self.outdated(a)
-        Item.objects.filter(pk=item.pk).delete()
-        with pytest.raises(DatabaseError, match="never inserts"):
-            item.save()
-        assert Item.objects.count() == 2
-        item.pk = None
-        item.save()
-        assert Item.objects.get(pk=item.pk).name == "item"
-
-    def test_update_fields_and_bypass_save_as_ever(self, a):
-        with bypass():
-            ordinary = Item.cached.by_code.get("A")
-        self.outdated(a).save(update_fields=["stock"])
-        assert self.stored(a, "name", "stock") == ("newer", 1)
-        Brand.objects.update(name="newer")
-        ordinary.save()
-        ordinary.brand.save()
-        assert (self.stored(a, "name"), Brand.objects.get().name) == (("item",), "brand")
 
 
 @pytest.mark.stacks("sqlite-embedded", "postgres-redis")
