@@ -10,6 +10,8 @@ from inspect import iscoroutinefunction
 from itertools import count
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
+from django.template.response import SimpleTemplateResponse
+
 from .contracts import registry
 
 if TYPE_CHECKING:
@@ -59,6 +61,8 @@ class Scope:
     """One unit of work: one freshness check, one memo."""
 
     __slots__ = (
+        "counter_adds",
+        "has_locked",
         "memo_room",
         "observer",
         "parent",
@@ -84,26 +88,36 @@ class Scope:
         #: The read path's state for each contract and tenant, with the memo.
         self.scoped_caches: dict[object, Any] = {}
         self.memo_room = 16 * 2**20
-        #: Names that this scope's own commits invalidated. None when there are too many.
+        #: Dependency keys that this scope's own commits invalidated. None if there are too many.
         self.written: set[bytes] | None = set()
+        #: Whether it has taken a database lock, and so relies on reading the present.
+        self.has_locked = False
+        #: On the outermost scope: what it has added to buffered counters.
+        self.counter_adds: dict[object, Any] | None = None
 
-    def note_written(self, names: Collection[bytes]) -> None:
+    def forget_reads(self) -> None:
+        """Free the memos now, rather than when the garbage collector finds the scope."""
+        self.scoped_caches.clear()
+
+    def note_written(self, keys: Collection[bytes]) -> None:
         if self.written is not None:
-            self.written.update(names)
+            self.written.update(keys)
             if len(self.written) > MAX_REMEMBERED_WRITES:
                 self.written = None
         if self.parent:
-            self.parent.note_written(names)
+            self.parent.note_written(keys)
 
-    def wrote_any(self, names: Collection[bytes]) -> bool:
-        if self.written is None or not self.written.isdisjoint(names):
+    def wrote_any(self, keys: Collection[bytes]) -> bool:
+        if self.written is None or not self.written.isdisjoint(keys):
             return True
-        return self.parent is not None and self.parent.wrote_any(names)
+        return self.parent is not None and self.parent.wrote_any(keys)
 
 
 current_scope: ContextVar[Scope | None] = ContextVar("cachecontract_scope", default=None)
 current_tenant: ContextVar[object] = ContextVar("cachecontract_tenant", default=None)
 bypassing: ContextVar[bool] = ContextVar("cachecontract_bypass", default=False)
+#: The request or ``cached_queries()`` block whose ORM reads may be cached.
+query_block: ContextVar[Any] = ContextVar("cachecontract_queries", default=None)
 
 
 class _Setting:
@@ -136,10 +150,16 @@ class _Setting:
     def __call__(self, function: Function) -> Function:
         async def awaited(*args: Any, **kwargs: Any) -> Any:
             with self._for_one_call():
-                return await function(*args, **kwargs)
+                return self._finish(await function(*args, **kwargs))
 
-        called = self._for_one_call()(function)
-        return cast(Function, wraps(function)(awaited) if iscoroutinefunction(function) else called)
+        def called(*args: Any, **kwargs: Any) -> Any:
+            with self._for_one_call():
+                return self._finish(function(*args, **kwargs))
+
+        return cast(Function, wraps(function)(awaited if iscoroutinefunction(function) else called))
+
+    def _finish(self, result: Any) -> Any:
+        return result
 
 
 class tenant(_Setting):
@@ -177,15 +197,30 @@ class bypass(_Setting):
     def __init__(self) -> None:
         super().__init__(True)
 
+    def _finish(self, result: Any) -> Any:
+        """A view's ``TemplateResponse`` runs its querysets later, when it is rendered."""
+        if isinstance(result, SimpleTemplateResponse) and not result.is_rendered:
+            render = result.render
+
+            def render_bypassing() -> Any:
+                vars(result).pop("render", None)  # Rendering may pickle the response.
+                with self._for_one_call():
+                    return render()
+
+            vars(result)["render"] = render_bypassing
+        return result
+
 
 @contextmanager
 def detached(tenant_id: object) -> Iterator[None]:
     """A scope for our own reads, which are no part of the request or task that they happen in."""
     outer_scope, outer_bypass = current_scope.set(Scope()), bypassing.set(False)
+    outer_block = query_block.set(None)
     try:
         with tenant(tenant_id):
             yield
     finally:
+        query_block.reset(outer_block)
         bypassing.reset(outer_bypass)
         current_scope.reset(outer_scope)
 

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable, Iterator
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
 from functools import cache
 from itertools import takewhile
 from operator import attrgetter
+from sys import getsizeof
 from typing import Any
 
 from cachebox import LRUCache
@@ -60,7 +63,7 @@ class TenantPartition:
     def __init__(self) -> None:
         self.entries: LRUCache[Hashable, Entry] = LRUCache(0)
         self.size = 0
-        #: The ticket of the latest scope to open it.
+        #: The sequence of the latest scope to open it.
         self.used = next_sequence()
         #: Entries that were dropped since the map was made. A map never gives their room back.
         self.dropped = 0
@@ -74,6 +77,13 @@ class TenantPartition:
 _SMALLEST_SHARE = 1 / 256
 _PARTITION_OVERHEAD = 800
 NO_PARTITION = TenantPartition()
+#: Called when memory is cleared, as by an erasure, for whatever else holds users' data.
+on_clear: list[Callable[[], object]] = []
+#: ``getsizeof()`` is right for these. Any other value counts as this many bytes more.
+_FLAT = frozenset(
+    {type(None), bool, int, float, str, bytes, Decimal, date, datetime, time, timedelta}
+)
+_UNSEEN_BYTES = 112
 
 
 class Memory:
@@ -118,13 +128,14 @@ class Memory:
         for tenant, partition in list(self.partitions.items()):
             if not partition.entries:
                 del self.partitions[tenant]
-                self.size -= _PARTITION_OVERHEAD
             elif partition.dropped > len(partition.entries):
                 partition.entries, partition.dropped = LRUCache(0, partition.items()), 0
+        # Counted afresh, in case an interrupt came between a change and its accounting.
+        self.size = sum(each.size + _PARTITION_OVERHEAD for each in self.partitions.values())
 
     def _trim(self, partition: TenantPartition, level: float, goal: float) -> None:
-        """Evict until the shelf is down to ``level``, or all memory to ``goal``."""
-        while partition.size > level and self.size > goal:
+        """Evict until the partition is down to ``level``, or all memory to ``goal``."""
+        while partition.entries and partition.size > level and self.size > goal:
             self.evicted.insert(hash(self._drop_oldest(partition)), True)
 
     def _drop_oldest(self, partition: TenantPartition) -> Hashable:
@@ -142,12 +153,14 @@ class Memory:
     def clear(self) -> None:
         with self._lock:
             for partition in self.partitions.values():
-                partition.entries.clear()  # Open scopes still hold their shelves.
+                partition.entries.clear()  # Open scopes still hold their partitions.
             self.partitions, self.size = {}, 0
+        for forget in on_clear:
+            forget()
 
 
 def _level(largest_first: list[TenantPartition], excess: float) -> float:
-    """The size to which trimming the largest shelves frees ``excess``."""
+    """The size to which trimming the largest partitions frees ``excess``."""
     held = level = 0.0
     for count, partition in enumerate(largest_first, 1):
         held += partition.size
@@ -155,6 +168,18 @@ def _level(largest_first: list[TenantPartition], excess: float) -> float:
         if count == len(largest_first) or level >= largest_first[count].size:
             break
     return level
+
+
+def size_of(value: Any) -> int:
+    """The bytes that a raw value holds. It errs high, so that ``PROCESS_MEMORY`` is a cap."""
+    if isinstance(value, tuple | list):
+        parts = value
+    elif isinstance(value, dict):
+        parts = [*value, *value.values()]
+    else:
+        return getsizeof(value) + (0 if type(value) in _FLAT else _UNSEEN_BYTES)
+    each = getsizeof if _FLAT.issuperset(map(type, parts)) else size_of
+    return getsizeof(value) + sum(map(each, parts))
 
 
 @cache

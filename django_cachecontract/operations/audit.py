@@ -35,7 +35,7 @@ from ..monitoring import storage
 from ..planning.changes import Change
 from ..planning.dependency_keys import digest_of, purge_key
 from ..reads.scoped_cache import ScopedCache
-from ..reads.sources import Request
+from ..reads.source import LoadContext
 from . import sampling
 from .arguments import ContractReference, find_contracts
 from .databases import on_each
@@ -99,7 +99,7 @@ def advice(contract: Contract) -> str:
 
 class _Answered:
     def __init__(self) -> None:
-        #: Requests that were heard of up to this tick have been answered.
+        #: Requests that were heard of up to this sequence have been answered.
         self.sequence = 0
         self.runs: dict[str, int] = {}
 
@@ -189,8 +189,8 @@ def _judge(specimen: Specimen) -> set[str] | None:
 
 def _load(specimen: Specimen, scoped_cache: ScopedCache, state: ConnectionState) -> object:
     with detached(specimen.tenant):
-        request = Request(state.connection, scoped_cache.tenant, scoped_cache.vary)
-        return scoped_cache.bound.source.load(request, [specimen.key])[0].raw
+        context = LoadContext(state.connection, scoped_cache.tenant, scoped_cache.vary)
+        return scoped_cache.bound.source.load(context, [specimen.key])[0].raw
 
 
 def _begin(labels: list[str]) -> dict[str, int]:

@@ -13,7 +13,7 @@ from functools import cache
 
 from django import db
 
-from .. import clock
+from .. import clock, tallies
 from ..backends.connection_state import ConnectionState
 from ..backends.memory import Entry
 from ..backends.redis.breaker import RedisUnavailable
@@ -25,11 +25,10 @@ from ..contracts import registry
 from ..contracts.contract import Contract
 from ..freshness.catalog import MAX_AGE
 from ..freshness.database import Database
-from ..reads.bound_contract import ON, SHADOW
+from ..reads.reloading import Reloaded, reload, report
 from ..reads.scoped_cache import ScopedCache
 from . import keyspace, sampling
 from .databases import on_each
-from .reloading import EVEN_IF_IN_MEMORY, reload, report
 from .sampling import Specimen
 
 #: An entry is hot for ``HOT_SECONDS`` after one process had ``HOT_HITS`` between two looks.
@@ -100,7 +99,7 @@ def _by_tenant(
     for group in groups.values():
         scoped_cache, state = group[0].open()
         ours = [each for each in group if each.belongs_to(scoped_cache)]
-        if ours and scoped_cache.mode in (ON, SHADOW):
+        if ours and scoped_cache.fills:
             yield scoped_cache, state, ours
 
 
@@ -180,9 +179,9 @@ def _reload(specimens: Iterable[Specimen], deadline: float) -> int:
         for start in range(0, len(group), size):
             if clock.now() > deadline:
                 break
-            batch = group[start : start + size]
-            failed = _reload_batch(batch)
-            count += len(batch) - len(failed)
+            loaded, failed = _reload_batch(group[start : start + size])
+            tallies.of(contract.label).events["refreshed"] += loaded
+            count += loaded
             errors += failed
         report(contract, errors)
         if clock.now() > deadline:
@@ -190,15 +189,9 @@ def _reload(specimens: Iterable[Specimen], deadline: float) -> int:
     return count
 
 
-def _reload_batch(batch: list[Specimen]) -> list[Exception]:
+def _reload_batch(batch: list[Specimen]) -> Reloaded:
     contract, tenant, keys = batch[0].contract, batch[0].tenant, [each.key for each in batch]
     try:
-        failed = reload(contract, tenant, keys, EVEN_IF_IN_MEMORY)
-        if not isinstance(batch[0].found, Entry):
-            # What wasn't in this process's memory was only fetched, and its age is judged now.
-            failed |= reload(
-                contract, tenant, [k for k in keys if k not in failed], _lead(contract)
-            )
+        return reload(contract, tenant, keys, _lead(contract))
     except db.Error as error:
-        return [error] * len(keys)
-    return list(failed.values())
+        return Reloaded(0, [error] * len(keys))

@@ -45,7 +45,7 @@ class Specimen:
 
     def open(self) -> tuple[ScopedCache, ConnectionState]:
         with detached(self.tenant):
-            return reader_for(self.contract).access()
+            return reader_for(self.contract).open()
 
     def belongs_to(self, scoped_cache: ScopedCache) -> bool:
         """False for the entry of another release, database or schema, which can't be judged."""
@@ -59,7 +59,7 @@ class Specimen:
     def is_served(self, scoped_cache: ScopedCache) -> bool:
         """Whether it has outlived every change that this process has heard of."""
         if isinstance(self.found, Entry):
-            return clock.now() < self.found.expires and scoped_cache.holds(self.found)
+            return scoped_cache.is_valid(self.found, clock.now(), frozenset())
         key, blob = self.found
         return keyspace.valid_entries(scoped_cache.follower, [key]) == {key: blob}
 

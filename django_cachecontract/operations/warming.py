@@ -22,12 +22,11 @@ from ..freshness.catalog import LISTING_DELAY
 from ..freshness.database import Database
 from ..planning.plans import Key, rows_of
 from ..planning.tables import table_name
-from ..reads.bound_contract import ON, SHADOW
 from ..reads.reader import reader_for
+from ..reads.reloading import reload, report
 from . import keyspace
 from .arguments import ContractReference, find_contracts, find_tenant
 from .databases import OperationFailed, on_each
-from .reloading import EVEN_IF_IN_MEMORY, reload, report
 from .sampling import can_reload
 
 logger = logging.getLogger("django_cachecontract")
@@ -72,7 +71,7 @@ def warm(
             continue
         warmed, tried = warmed + len(keys), tried + len(keys)
         if missing:
-            errors = list(reload(contract, tenant_id, missing, EVEN_IF_IN_MEMORY).values())
+            errors = reload(contract, tenant_id, missing).errors
             report(contract, errors)
             failure = errors[0] if errors else failure
             warmed -= len(_missing(contract, tenant_id, missing) or ())
@@ -132,16 +131,16 @@ def _missing(contract: ModelContract, tenant_id: object, keys: list[Key]) -> lis
     """The keys that Redis lacks. None for a tenant that a switch keeps away from the cache."""
     for _ in range(3):
         with detached(tenant_id):
-            scoped_cache, state = reader_for(contract).access()
-        if scoped_cache.mode in ("disabled", "canary"):
+            scoped_cache, state = reader_for(contract).open()
+        if scoped_cache.is_switched_off:
             return None
         database = scoped_cache.bound.database
-        if scoped_cache.mode in (ON, SHADOW):
+        if scoped_cache.fills:
             database.prove(state, next_sequence(), contract.max_stale)
             wanted = {scoped_cache.redis_key(contract.identify((key,))[1]): key for key in keys}
             if (held := keyspace.valid_entries(scoped_cache.follower, list(wanted))) is not None:
-                return [key for name, key in wanted.items() if name not in held]
+                return [key for redis_key, key in wanted.items() if redis_key not in held]
         clock.sleep(LISTING_DELAY)  # A contract that was listed just now caches after this.
         database.refresh(state, 0)
-    why = "Redis is out of reach" if scoped_cache.mode in (ON, SHADOW) else scoped_cache.mode
+    why = "Redis is out of reach" if scoped_cache.fills else scoped_cache.bypass
     raise OperationFailed(f"{contract.label} can't be warmed: {why}.")

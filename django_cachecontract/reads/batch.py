@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import random
 from collections.abc import Sequence
-from contextlib import suppress
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from django.core.exceptions import MultipleObjectsReturned, ObjectDoesNotExist
 from .. import clock
 from ..backends.connection_state import ConnectionState, Sight, Stamp
 from ..backends.memory import Entry, memory, size_of
+from ..compat.interrupts import is_interruption
 from ..exceptions import InvalidKey, ListTooLong, TenantRequired, UndeclaredDependency
 from ..planning.dependency_keys import EVERYTHING, purge_key
 from ..planning.plans import Key
@@ -53,6 +53,8 @@ class Answer(NamedTuple):
     entry: Entry
     outcome: Outcome
     reason: Reason | None
+    #: For a miss: the entry that memory held before.
+    previous: Entry | None = None
 
 
 class BatchRead:
@@ -229,8 +231,11 @@ class BatchRead:
         entry = None
         if unsealed := codec.unseal(self.redis_keys[miss.id], blob):
             dependency_keys, raw, load_seconds = unsealed
-            with suppress(Exception):  # A loader's result may need another release's classes.
+            try:
                 entry = self.new_entry(miss.key, raw, dependency_keys, sequence, clock.NEVER)
+            except Exception as error:  # A loader's result may need another release's classes.
+                if is_interruption(error):
+                    raise
         if entry is None:
             self.events["undecodable"] += 1
             return False
@@ -262,10 +267,10 @@ class BatchRead:
             results = self.ask_source([miss.key for miss in misses])
         except _NOT_FAILURES:
             raise
-        except Exception:
+        except Exception as error:
             self.events["load_errors"] += 1
             # Hiding the error would let a transaction that it has aborted end without one.
-            if state.is_open and state.has_failed:
+            if (state.is_open and state.has_failed) or is_interruption(error):
                 raise
             if self.fall_back(misses, bound.terms.stale_if_error, Reason.ERROR):
                 raise
@@ -277,22 +282,35 @@ class BatchRead:
         self.events["load_micros"] += int(seconds * 1e6)
 
         refusal = refusal or self._refusal_of_load(stamp)
+        sequence, position = stamp or (0, None)
         for miss, loaded in zip(misses, results, strict=True):
-            entry = self._loaded_entry(miss, loaded, stamp, started, seconds)
+            depends_on = self.dependency_keys_of(miss.key, miss.id)
+            if loaded.dependency_keys:
+                depends_on = [*dict.fromkeys([*depends_on, *loaded.dependency_keys])]
             reason = refusal or loaded.refusal
-            if state.dependency_keys and not state.dependency_keys.isdisjoint(entry.dependency_keys):
+            if state.dependency_keys and not state.dependency_keys.isdisjoint(depends_on):
                 reason = Reason.OWN_WRITE
             elif not (reason or loaded.watches <= listed or bound.database.is_sandbox):
                 reason = Reason.NOT_LISTED_YET
-            if reason or stamp is None:
+            # Before the entry is sized, since pickling makes non-ASCII text hold more memory.
+            origin = (self.cache.tenant, miss.key) if bound.contract.may_store_keys else None
+            body = b"" if reason else codec.serialise(loaded.raw, seconds, origin)
+            entry = self.new_entry(miss.key, loaded.raw, depends_on, sequence, started)
+            # Jittered downwards only, since ``ttl`` is a bound too.
+            lifetime = self._ttl_of(entry) * (1 - 0.1 * _random.random())
+            _set_expiry(entry, min(started + lifetime, loaded.expires), seconds)
+            if reason:
                 self.answers[miss.id] = Answer(entry, Outcome.BYPASS, reason)
                 continue
             if EVERYTHING in loaded.dependency_keys:
                 # It was computed from cached values, and is no younger than they are.
                 entry.fresh_as_of = min(started, fresh_as_of)
-            fits = self._keep(miss, entry, stamp, started, seconds)
-            reason = miss.reason if fits else Reason.TOO_LARGE
-            self.answers[miss.id] = Answer(entry, Outcome.MISS, reason)
+            reason = miss.reason
+            if len(body) > bound.terms.max_bytes or len(depends_on) > codec.MAX_DEPENDENCY_KEYS:
+                reason = Reason.TOO_LARGE
+            elif entry.expires > started:
+                self._keep(miss.id, entry, body, position)
+            self.answers[miss.id] = Answer(entry, Outcome.MISS, reason, miss.previous)
 
     def ask_source(self, keys: Sequence[Key]) -> list[Loaded]:
         return self.bound.source.load(self.context, keys)
@@ -322,36 +340,14 @@ class BatchRead:
             return Reason.OLD_SNAPSHOT
         return Reason.OWN_WRITE if self.may_hold_unseen_writes() else None
 
-    def _loaded_entry(
-        self, miss: Miss, loaded: Loaded, stamp: Stamp | None, started: float, seconds: float
-    ) -> Entry:
-        dependency_keys = self.dependency_keys_of(miss.key, miss.id)
-        if loaded.dependency_keys:
-            dependency_keys = [*dict.fromkeys([*dependency_keys, *loaded.dependency_keys])]
-        sequence = stamp.sequence if stamp else 0
-        entry = self.new_entry(miss.key, loaded.raw, dependency_keys, sequence, started)
-        # Jittered downwards only, since ``ttl`` is a bound too.
-        lifetime = self._ttl_of(entry) * (1 - 0.1 * _random.random())
-        _set_expiry(entry, min(started + lifetime, loaded.expires), seconds)
-        return entry
-
-    def _keep(self, miss: Miss, entry: Entry, stamp: Stamp, started: float, seconds: float) -> bool:
-        """Put a loaded entry in memory, and queue it for Redis. Returns False if it is too large."""
-        bound = self.bound
-        origin = (self.cache.tenant, miss.key) if bound.contract.may_store_keys else None
-        body = codec.serialise(entry.raw, seconds, origin)
-        dependency_keys = entry.dependency_keys
-        if len(body) > bound.terms.max_bytes or len(dependency_keys) > codec.MAX_DEPENDENCY_KEYS:
-            return False
-        if entry.expires > started:
-            self.cache.keep_in_memory(miss.id, entry)
-            self.events["stored"] += 1
-            self.events["stored_bytes"] += len(body)
-            key, left = self.redis_keys.get(miss.id), int((entry.expires - clock.now()) * 1000)
-            if stamp.position and key and left > 0 and self._redis_has_room(entry):
-                blob = codec.seal(key, stamp.position, dependency_keys, body)
-                self.unsent.append((key, blob, left))
-        return True
+    def _keep(self, key_id: Key, entry: Entry, body: bytes, position: bytes | None) -> None:
+        """Put a loaded entry in memory, and queue it for Redis."""
+        self.cache.keep_in_memory(key_id, entry)
+        self.events["stored"] += 1
+        self.events["stored_bytes"] += len(body)
+        key, left = self.redis_keys.get(key_id), int((entry.expires - clock.now()) * 1000)
+        if position and key and left > 0 and self._redis_has_room(entry):
+            self.unsent.append((key, codec.seal(key, position, entry.dependency_keys, body), left))
 
     def _redis_has_room(self, entry: Entry) -> bool:
         """Caps what made-up keys can add. An empty list is as easily made up as a missing row."""

@@ -39,7 +39,7 @@ class Terms:
 
     def __init__(self, contracts: Sequence[Contract]) -> None:
         self.max_stale = min(each.max_stale for each in contracts)
-        self.check_every = min(getattr(each, "check_every", 0.0) for each in contracts)
+        self.check_every = min(each.check_every for each in contracts)
         self.ttl = min(each.ttl for each in contracts)
         self.negative_ttl = min(each.negative_ttl for each in contracts)
         self.max_bytes = min(each.max_bytes for each in contracts)
@@ -52,7 +52,7 @@ class Workload:
     """What a contract's loads share within a process."""
 
     def __init__(self) -> None:
-        #: Unlike a ``Semaphore``, this is written in C, so an interrupt can't leave it half-changed.
+        #: Unlike a ``Semaphore``, this is written in C, so no interrupt leaves it half-changed.
         self.permits: SimpleQueue[None] = SimpleQueue()
         for _ in range(config().MAX_CONCURRENT_LOADS):
             self.permits.put(None)
@@ -67,13 +67,16 @@ class Binder:
     """Keeps one reader's ``BoundContract`` for each database and schema."""
 
     def __init__(
-        self, contracts: Sequence[Contract], new_source: Callable[[Plan, str], Source]
+        self,
+        contracts: Sequence[Contract],
+        plan_for: Callable[[Contract, Database, ConnectionState], Plan],
+        new_source: Callable[[Plan, str], Source],
     ) -> None:
         #: Reads are counted under the first.
         self.contracts = tuple(contracts)
         self.terms = Terms(contracts)
         self.known: LRUCache[tuple[str, str | None], BoundContract] = LRUCache(10_000)
-        self._new_source = new_source
+        self._plan_for, self._new_source = plan_for, new_source
         self._sources: dict[str, tuple[Source, Workload]] = {}
 
     def bind(self, state: ConnectionState, *, recheck: bool = False) -> BoundContract:
@@ -83,7 +86,7 @@ class Binder:
         bound = self.known.get(route)
         if bound and bound.database is database and not (recheck or bound.is_outdated):
             return bound
-        plans = [database.plan(contract, state) for contract in self.contracts]
+        plans = [self._plan_for(contract, database, state) for contract in self.contracts]
         # If the database is down, carry on with what is known. The load will say so, if it comes.
         with suppress(db.Error):
             database.refresh(state, min(MAX_AGE, self.terms.max_stale))

@@ -51,6 +51,8 @@ def _read_chunk(
     state.use_watches(catalog.watches)
 
     if cache.bypass and not cache.fills:
+        if refresh_within is not None:
+            return {}
         misses = [Miss(key, key_id, cache.bypass, None) for key, key_id in keys]
         single_flight.load(batch, misses, cache.bypass)
         return batch.answers
@@ -118,10 +120,12 @@ def _overrule_hits(batch: BatchRead, keys: Sequence[KeyAndId], reason: Reason) -
     if reason is not Reason.SHADOW:
         return
     batch.events["shadow_hits"] += len(hits)
-    for key_id, (loaded, outcome, _) in list(answers.items()):
+    for key_id, (loaded, outcome, *_) in list(answers.items()):
         if outcome is Outcome.MISS:  # It filled the cache, but nobody expected a hit.
             answers[key_id] = Answer(loaded, Outcome.BYPASS, reason)
-        elif (cached := hits.get(key_id)) and not batch.bound.source.same(cached.raw, loaded.raw):
-            # A write may have landed between the two reads, so catch up before counting it.
-            if batch.bound.database.catch_up_now(batch.state) and batch.is_valid(cached):
-                batch.events["shadow_mismatches"] += 1
+        cached = hits.get(key_id)
+        if cached is None or batch.bound.source.same(cached.raw, loaded.raw):
+            continue
+        # A write may have landed between the two reads, so catch up before counting it.
+        if batch.bound.database.catch_up_now(batch.state) and batch.is_valid(cached):
+            batch.events["shadow_mismatches"] += 1

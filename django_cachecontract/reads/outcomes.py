@@ -65,7 +65,7 @@ class Reason(StrEnum):
 
 
 def refusal_after(outcome: Outcome, reason: Reason | None) -> Reason | None:
-    """Why a value that was read in this way mustn't be kept or shared, nor anything made from it."""
+    """Why a value that was read this way mustn't be kept or shared, nor anything made from it."""
     if outcome is Outcome.BYPASS:
         return reason
     return Reason.STALE if outcome is Outcome.STALE else None

@@ -14,11 +14,13 @@ from django.core.exceptions import SynchronousOnlyOperation
 from django.db import DEFAULT_DB_ALIAS, connections, router
 
 from ..backends.connection_state import ConnectionState, schema_switching
+from ..backends.memory import Entry
 from ..conf import on_reset
 from ..context import LazyTenant, Scope, bypassing, current_scope, current_tenant
 from ..contracts.contract import Contract
 from ..contracts.model_contract import ModelContract
 from ..exceptions import InvalidContract, InvalidKey, TenantRequired
+from ..freshness.database import Database
 from ..planning.plans import Key, Plan, QueryPlan
 from . import lookup, vary
 from .bound_contract import Binder, BoundContract
@@ -63,7 +65,7 @@ class Reader(Generic[Value]):
     @property
     def binder(self) -> Binder:
         if self._binder is None:
-            self._binder = Binder((self.contract, *self._others), self.new_source)
+            self._binder = Binder((self.contract, *self._others), self.plan_for, self.new_source)
         return self._binder
 
     def __repr__(self) -> str:
@@ -134,12 +136,20 @@ class Reader(Generic[Value]):
 
     access = open
 
+    def plan_for(self, contract: Contract, database: Database, state: ConnectionState) -> Plan:
+        return database.plan(contract, state)
+
     def new_source(self, plan: Plan, alias: str) -> Source:
         assert isinstance(plan, QueryPlan)
         return ValueSource(plan, alias) if plan.contract.loader else RowSource(plan, alias)
 
-    def note(self, key: Key, outcome: Outcome, reason: Reason | None, given: Any) -> None:
-        """A hook for finer statistics. Called for each key that wasn't a hit in memory."""
+    def note(
+        self, key: Key, outcome: Outcome, reason: Reason | None, given: Any, previous: Entry | None
+    ) -> None:
+        """A hook for finer statistics. Called for each key that wasn't a hit in memory.
+
+        After a miss, ``previous`` is the entry that memory held before, if any.
+        """
 
     def _identify_all(self, keys: Iterable[object]) -> list[KeyAndId]:
         contract = self.contract
@@ -294,14 +304,14 @@ class Reader(Generic[Value]):
             if (answer := answers.get(key_id)) is None:
                 unanswered.append(key)
                 continue
-            entry, outcome, reason = answer
+            entry, outcome, reason, previous = answer
             cache.count(outcome, reason)
             if entry.fresh_as_of < cache.oldest:
                 cache.oldest = entry.fresh_as_of
             if outcome is not Outcome.MEMO and not refusal_after(outcome, reason):
                 cache.remember(key_id, entry)
             if outcome is not Outcome.MEMO and outcome is not Outcome.PROCESS:
-                self.note(key, outcome, reason, given)
+                self.note(key, outcome, reason, given, previous)
             if witness:
                 witness.saw(entry, outcome, reason)
             if not entry.absent:
@@ -324,7 +334,7 @@ class Reader(Generic[Value]):
         for start in range(0, len(keys), CHUNK):
             found |= cache.bound.source.read_plainly(context, keys[start : start + CHUNK])
         for key in keys:
-            self.note(key, Outcome.BYPASS, reason, context.given)
+            self.note(key, Outcome.BYPASS, reason, context.given, None)
         return {key[0] if len(key) == 1 else key: value for key, value in found.items()}
 
 
@@ -332,7 +342,9 @@ def _witness(cache: ScopedCache) -> Witness:
     return Witness(cache.bound.contracts, cache.tenant, cache.bound.database.alias)
 
 
-def _merge(keys: list[KeyAndId], one: dict[Any, Value], other: dict[Any, Value]) -> dict[Any, Value]:
+def _merge(
+    keys: list[KeyAndId], one: dict[Any, Value], other: dict[Any, Value]
+) -> dict[Any, Value]:
     """Both sets of values, in the order of the keys."""
     if not one:
         return other

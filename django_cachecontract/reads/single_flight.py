@@ -173,7 +173,7 @@ class Turn:
         """Finish the claims whose keys have been answered."""
         batch = self._batch
         for key_id in self._claims.keys() & batch.answers.keys():
-            claim, (entry, outcome, reason) = self._claims[key_id], batch.answers[key_id]
+            claim, (entry, outcome, reason, _) = self._claims[key_id], batch.answers[key_id]
             if not refusal_after(outcome, reason):
                 if outcome is Outcome.MISS:
                     claim.load = batch.last_load

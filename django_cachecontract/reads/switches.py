@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Iterable, Mapping
 
 from ..contracts.contract import Contract
+from ..contracts.shares import is_in_share
 from ..models import Switch
 from .outcomes import Reason
 
 #: With these reasons a read is the plain ORM's, and involves nothing else of ours.
 SWITCHED_OFF = frozenset({Reason.DISABLED, Reason.CANARY})
-
-
-def is_in_share(label: str, who: object, percent: int) -> bool:
-    """Whether a tenant or a schema is among a canary's share. Raising the share drops nobody."""
-    return zlib.crc32(f"{label}:{who}".encode()) % 100 < percent
 
 
 def reason_to_bypass(

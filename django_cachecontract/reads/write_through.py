@@ -1,12 +1,11 @@
 """Refills a row's entry after the commit that changed it.
 
-The refill is an ordinary read, made after delivery, so it is stamped like any other load and can't
+The refill is an ordinary read, made after delivery, so it is judged like any other load and can't
 reopen the race between a fill and a later write.
 """
 
 from __future__ import annotations
 
-import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
@@ -17,17 +16,14 @@ from django.db.models import Q, QuerySet
 
 from .. import tallies
 from ..backends.connection_state import ConnectionState
-from ..context import detached
+from ..compat.interrupts import is_interruption
 from ..contracts import registry
 from ..contracts.keys import KeyField
 from ..contracts.model_contract import ModelContract
 from ..planning.changes import Change
 from ..planning.plans import Key
 from ..planning.tables import table_name
-from .bound_contract import ON, SHADOW
-from .reader import reader_for
-
-logger = logging.getLogger("django_cachecontract")
+from .reloading import reload, report
 
 #: A commit that changes more rows than this refills none: it would only slow the writer.
 MAX_ROWS = 50
@@ -61,10 +57,13 @@ def refill(using: str, changes: Sequence[Change], **kwargs: object) -> None:
             return  # One raw statement can commit, begin again and write more.
         try:
             for tenant_id, keys in _keys(contract, using, rows).items():
-                _refill(contract, tenant_id, keys)
-        except Exception as error:  # Its message may hold a key.
-            tallies.of(contract.label).events["refresh_failed"] += len(rows)
-            logger.warning("%s wasn't refilled: %s.", contract.label, type(error).__name__)
+                loaded, errors = reload(contract, tenant_id, keys)
+                tallies.of(contract.label).events["written_through"] += loaded
+                report(contract, errors)
+        except Exception as error:
+            if is_interruption(error):
+                raise
+            report(contract, [error] * len(rows))
 
 
 def _written(tables: dict[str, dict[str, str]], changes: Sequence[Change]) -> list[Row]:
@@ -100,11 +99,3 @@ def _keys(contract: ModelContract, using: str, rows: list[Row]) -> dict[object, 
         if not (whose and values[0] is None):
             keys[values[0] if whose else None].append(tuple(values[len(whose) :]))
     return keys
-
-
-def _refill(contract: ModelContract, tenant_id: object, keys: list[Key]) -> None:
-    reader = reader_for(contract)
-    with detached(tenant_id):
-        if reader.access()[0].mode in (ON, SHADOW):
-            reader.refresh(keys, within=0)
-            tallies.of(contract.label).events["written_through"] += len(keys)

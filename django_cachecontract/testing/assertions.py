@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from ..reads.events import Read, listening
+from ..reads.outcomes import Outcome
 from .targets import contract_of
 
-HITS = ("memo", "process", "redis", "stale")
-MISSES = ("miss", "bypass")
+HITS = (Outcome.MEMO, Outcome.PROCESS, Outcome.REDIS, Outcome.STALE)
+MISSES = (Outcome.MISS, Outcome.BYPASS)
 
 
 @contextmanager
@@ -17,7 +18,7 @@ def capture_reads(*contracts: object) -> Iterator[list[Read]]:
     reads: list[Read] = []
 
     def collect(read: Read) -> None:
-        if not labels or read.contract.label in labels:
+        if not labels or any(each.label in labels for each in (read.contract, *read.others)):
             reads.append(read)
 
     with listening(collect):

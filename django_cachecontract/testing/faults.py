@@ -1,6 +1,6 @@
 """Makes the cache, or the loads behind it, fail for the length of a block."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
@@ -10,10 +10,8 @@ from django.db import OperationalError
 
 from ..backends.redis.breaker import Breaker
 from ..backends.redis.client import redis_client
-from ..freshness.database import Database, Sandbox
-from ..reads.computed import ComputedSource
-from ..reads.sources import RowSource, Source
-from .assertions import capture_reads
+from ..reads.batch import BatchRead
+from ..reads.scoped_cache import ScopedCache
 from .targets import contract_of
 
 
@@ -32,9 +30,8 @@ def failing_cache(*, redis_only: bool = False) -> Iterator[None]:
         stack.callback(_close_breaker)
         stack.enter_context(mock.patch.object(Breaker, "call", lambda self, *_: call(self, refuse)))
         if not redis_only:
-            stack.enter_context(capture_reads())  # With a listener, each hit asks for its proof.
-            for kind in (Database, Sandbox):
-                stack.enter_context(mock.patch.object(kind, "prove", return_value=False))
+            stack.enter_context(mock.patch.object(ScopedCache, "get_ready", return_value=False))
+            stack.enter_context(mock.patch.object(BatchRead, "prove", return_value=False))
         yield
 
 
@@ -49,15 +46,12 @@ def failing_loader(*contracts: object, error: BaseException | None = None) -> It
     """Loads for these contracts, or for all, raise ``error``: by default an OperationalError."""
     labels = {contract_of(target).label for target in contracts}
 
-    def failing(load: Callable[..., Any]) -> Callable[..., Any]:
-        def load_or_fail(source: Source, *args: Any, **kwargs: Any) -> Any:
-            if not labels or source.plan.contract.label in labels:
-                raise error or OperationalError("Raised by failing_loader().")
-            return load(source, *args, **kwargs)
+    ask_source = BatchRead.ask_source
 
-        return load_or_fail
+    def ask_or_fail(batch: BatchRead, keys: Any) -> Any:
+        if not labels or any(contract.label in labels for contract in batch.bound.contracts):
+            raise error or OperationalError("Raised by failing_loader().")
+        return ask_source(batch, keys)
 
-    with ExitStack() as stack:
-        for kind in (RowSource, ComputedSource):
-            stack.enter_context(mock.patch.object(kind, "load", failing(kind.load)))
+    with mock.patch.object(BatchRead, "ask_source", ask_or_fail):
         yield

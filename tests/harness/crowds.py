@@ -19,7 +19,7 @@ from django_cachecontract.backends.redis.client import RedisClient, redis_client
 from django_cachecontract.capture.delivery import publish
 from django_cachecontract.freshness.database import open_database
 from django_cachecontract.planning.changes import Change
-from django_cachecontract.reads.flights import Flight
+from django_cachecontract.reads.single_flight import Claim
 from tests.app.models.resilience import Spare
 from tests.harness import wait_until
 from tests.harness.waiting import PATIENCE
@@ -175,13 +175,13 @@ class Gate:
 @contextmanager
 def waiters():
     """Yields a function that returns once so many waits for another thread's load have begun."""
-    wait, begun = Flight.wait, []
+    wait, begun = Claim.wait, []
 
-    def noted(flight, seconds):
-        begun.append(flight)
-        return wait(flight, seconds)
+    def noted(claim, seconds):
+        begun.append(claim)
+        return wait(claim, seconds)
 
-    with mock.patch.object(Flight, "wait", noted):
+    with mock.patch.object(Claim, "wait", noted):
         yield lambda count: wait_until(lambda: len(begun) >= count, f"{count} waiters")
 
 
@@ -228,9 +228,9 @@ def commands():
     """Counts the ledger's operations that this process sends to Redis."""
     run, sent = RedisClient.run, Counter()
 
-    def noted(self, script, keys, args, later=None):
+    def noted(self, script, keys, args, *rest, **named):
         sent[args[0].decode()] += 1
-        return run(self, script, keys, args, later)
+        return run(self, script, keys, args, *rest, **named)
 
     with mock.patch.object(RedisClient, "run", noted):
         yield sent
