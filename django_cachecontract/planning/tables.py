@@ -5,16 +5,21 @@ from __future__ import annotations
 import re
 from collections import Counter
 from dataclasses import dataclass, field
+from datetime import date
 from functools import lru_cache
+from uuid import UUID
 
 from django.apps import apps
 from django.db import models
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from ..contracts.keys import AnyField, stored_as
+from .dependency_keys import canonical
 
-_ONE_SPELLING = {"BooleanField", "DateField", "UUIDField"}
+_ONE_SPELLING = {"BooleanField", "DateField", "IntegerField", "UUIDField"}
 _TEXT = {"CharField", "TextField", "SlugField"}
+#: How Django sends these to a database that has no type for them.
+_AS_TEXT = {"DateField": re.compile(r"\d{4}-\d\d-\d\d"), "UUIDField": re.compile("[0-9a-f]{32}")}
 _IDENTIFIER = r"""(?:"[^"]+"|`[^`]+`|[\w$]+)"""
 _DJANGOS_ALIAS = re.compile(r"[a-z]{1,2}\d+")
 _PATH = re.compile(
@@ -59,6 +64,7 @@ class Table:
     generated: frozenset[str]
     #: Unmanaged models may stand for views, or for tables whose "primary key" repeats.
     managed: bool
+    model: type[models.Model]
     #: Tables with a foreign key to this one, and those that the database itself cascades to.
     referrers: set[str] = field(default_factory=set)
     cascades: set[str] = field(default_factory=set)
@@ -76,7 +82,8 @@ def _tables(model_count: int) -> dict[str, Table]:
         name = table_name(meta.db_table)
         primary_key = tuple(str(f.column).lower() for f in meta.pk_fields)
         generated = frozenset(str(f.column).lower() for f in meta.concrete_fields if f.generated)
-        found[name] = Table(name, primary_key, generated, meta.managed and name not in found)
+        managed = meta.managed and name not in found
+        found[name] = Table(name, primary_key, generated, managed, meta.model)
     for meta in every:
         for key in meta.local_fields:
             if isinstance(key, models.ForeignKey) and not isinstance(key.related_model, str):
@@ -111,13 +118,36 @@ def has_plain_lookup(column: AnyField) -> bool:
     )
 
 
+def kind_of(column: AnyField) -> str:
+    """Columns of one kind spell equal values alike."""
+    kind = stored_as(column).get_internal_type()
+    if kind.endswith(("IntegerField", "AutoField")):
+        return "IntegerField"
+    return "TextField" if kind in _TEXT else kind
+
+
+def is_spelled_as(kind: str, value: object) -> bool:
+    """Whether a parameter is spelled as such a column spells the value that it equals."""
+    if value is None:
+        return True
+    if kind == "IntegerField":
+        return isinstance(value, int) and canonical(value) == str(int(value))
+    if kind == "BooleanField":
+        return type(value) is bool
+    if isinstance(value, str):
+        is_plain = canonical(value) == str.__str__(value)
+        pattern = _AS_TEXT.get(kind)
+        return is_plain and (kind == "TextField" or bool(pattern and pattern.fullmatch(value)))
+    return (kind, type(value)) in {("DateField", date), ("UUIDField", UUID)}
+
+
 def has_one_spelling(column: AnyField, connection: BaseDatabaseWrapper) -> bool:
     """Whether the database finds two values equal only if ``canonical()`` spells them alike."""
     target = stored_as(column)
     if not (has_plain_lookup(column) and type(target).db_type.__module__.startswith("django.db.")):
         return False
-    kind = target.get_internal_type()
-    if kind in _TEXT:
+    kind = kind_of(target)
+    if kind == "TextField":
         # MySQL's collations ignore case, accents and trailing spaces.
         return connection.vendor != "mysql" and not getattr(target, "db_collation", None)
-    return kind in _ONE_SPELLING or kind.endswith(("IntegerField", "AutoField"))
+    return kind in _ONE_SPELLING
