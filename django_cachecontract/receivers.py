@@ -7,11 +7,11 @@ from typing import Any
 from celery import signals as celery_signals
 from django.apps import AppConfig
 from django.db import connections
-from django.db.backends.signals import connection_created
 from django.db.models.signals import post_migrate
 
 from . import clock, lifecycle
 from .capture import hooks
+from .compat.backends import receive_new_connections_first
 from .compat.connections import running_tests
 from .freshness.catalog import LISTING_DELAY
 from .freshness.database import open_database
@@ -20,7 +20,7 @@ from .signals import changes_committed
 
 
 def connect(app: AppConfig) -> None:
-    connection_created.connect(hooks.install)
+    receive_new_connections_first(hooks.install)
     for connection in connections.all(initialized_only=True):
         if connection.connection is not None:
             hooks.install(connection)
@@ -28,6 +28,7 @@ def connect(app: AppConfig) -> None:
     changes_committed.connect(refill)
     celery_signals.task_prerun.connect(lifecycle.start_task)
     celery_signals.task_postrun.connect(lifecycle.finish_task)
+    lifecycle.follow_django_tasks()
 
 
 def list_watches(using: str, **kwargs: Any) -> None:

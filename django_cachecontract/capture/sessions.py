@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 from ..backends.connection_state import ConnectionState, schema_switching
+from ..backends.search_path import SearchPath
+from ..compat.backends import is_inside_another_statement
 from .statements import Opaque
 
-_SETS_ROLE = re.compile(
-    r"\b(?:RE)?SET\s+(?:SESSION\s+|LOCAL\s+)?(?:ROLE|SESSION\s+AUTHORIZATION)\b"
-    r"|\b(?:RESET|DISCARD)\s+ALL\b",
-    re.IGNORECASE,
-)
 #: The default search path starts with the schema that has the user's name, if there is one.
 _ROLE_IF_IT_MATTERS = (
     "SELECT current_user::text FROM pg_namespace WHERE nspname IN (current_user, session_user)"
@@ -20,15 +16,18 @@ _ROLE_IF_IT_MATTERS = (
 
 
 def follow_schema(state: ConnectionState, statement: Opaque, sql: str, params: Any) -> None:
-    if hasattr(state.connection, "schema_name"):  # django-tenants says which it is.
+    path = SearchPath.of(state.connection)
+    # The name of the setting may be a parameter.
+    configured = str(params).lower() if params and "set_config" in sql.lower() else ""
+    sets_role = statement.sets_role or "'role'" in configured
+    path.has_changed_role |= sets_role
+    if path.is_declared:
         return
-    configured = f"{sql} {params}".lower() if "set_config" in sql.lower() else ""
     if statement.switches_schema or "search_path" in configured:
         _switch(state, sql, "path", _path(state, sql, params))
-    may_set_role = "'role'" in configured or _SETS_ROLE.search(sql)
-    if may_set_role and state.connection.vendor == "postgresql":
+    if sets_role and state.connection.vendor == "postgresql":
         role = "".join(name for (name,) in state.query(_ROLE_IF_IT_MATTERS)[:1])
-        if role != state.namespace.get("role", ""):
+        if role != path.parts.get("role", ""):
             _switch(state, sql, "role", role)
 
 
@@ -40,9 +39,13 @@ def _path(state: ConnectionState, sql: str, params: Any) -> str:
 
 
 def _switch(state: ConnectionState, sql: str, part: str, value: str) -> None:
+    path = SearchPath.of(state.connection)
     schema_switching.add(state.connection.vendor)
-    if sql.upper().split()[:2] == ["SET", "LOCAL"] and ";" not in sql.rstrip("; \n"):
-        state.local_namespace = state.is_open
+    if is_inside_another_statement():
+        path.give_up("an execute wrapper chooses it for each statement")
+    elif sql.upper().split()[:2] == ["SET", "LOCAL"] and ";" not in sql.rstrip("; \n"):
+        path.is_local = state.is_open
     else:
         # Inside a transaction, a rollback would undo it.
-        state.namespace[part] = None if state.is_open else value
+        path.parts[part] = None if state.is_open else value
+    state.namespace, state.local_namespace = path.parts, path.is_local

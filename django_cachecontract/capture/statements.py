@@ -1,86 +1,21 @@
 """Reads just enough of a statement to know what it may change.
 
-The shapes that the ORM emits are understood. Anything else that might write is ``Opaque``, and is
-taken to change every table that it names.
+The shapes that the ORM emits are understood, at any length. Anything else that might write is
+``Opaque``, and is taken to change every table that it names.
 """
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
-from ..planning.tables import table_name
+from ..planning.lexer import Kind, Reading, Token, readings, tokens_of
 
-MAX_PARSED_LENGTH = 200_000
 _MAX_REMEMBERED_LENGTH = 4_000
-
-_NAME = r"""(?:"[^"]+"|`[^`]+`)"""
-_HEAD = re.compile(
-    rf"(?P<verb>UPDATE|DELETE(?= FROM)|INSERT)(?: FROM|(?: OR IGNORE| IGNORE)? INTO)? "
-    rf"(?P<target>{_NAME}(?:\.{_NAME})?)(?= |\Z)"
-)
-_QUOTED = re.compile(r"""'[^']*'|"[^"]*"|`[^`]*`""")
-_QUOTED_OR_BRACKET = re.compile(rf"{_QUOTED.pattern}|[()\[\]]")
-_TRICKY = re.compile(r"\\|%[^s%]")
-_TRICKY_UNLESS_QUOTED = re.compile(r"[;$]|#(?!>)|--|/\*")
-_UNUSUAL = re.compile(r"\b(?:FROM|USING|JOIN|ORDER|LIMIT|CURRENT|SELECT|UNION|AS|WITH)\b")
-_UPSERT = re.compile(r"\b(?:DO\s+UPDATE\s+SET|ON\s+DUPLICATE\s+KEY\s+UPDATE)\b")
-_ASSIGNED = re.compile(rf"\s*({_NAME})\s*=")
-_PINNED = re.compile(rf"{_NAME}(?:\.{_NAME})?\.({_NAME}) (?:= %s|IN \(%s\))")
-_CALL = re.compile(r"\bSELECT\b|\b(?!IN\b|AND\b|OR\b|NOT\b)\w+\s*\(|\bCURRENT_|@", re.IGNORECASE)
-
-_COMMENT = re.compile(r"--[^\n]*|/\*(?!M?!).*?\*/", re.DOTALL)
-_HASH_COMMENT = r"(?:\A|(?<=;))(?:\s*#[^\n]*)+"  # Anywhere else, # may be an operator.
-_DOLLAR_QUOTED = r"(?<![\w$])(?P<tag>\$(?!\d)\w*\$).*?(?P=tag)"
-#: All that is quoted or a comment: as the standard reads it, and with backslash escapes.
-_READINGS = [
-    re.compile(
-        rf"{text}|(?P<kept>{name}|`[^`]*`|{_DOLLAR_QUOTED})|{_COMMENT.pattern}|{_HASH_COMMENT}",
-        re.DOTALL,
-    )
-    for text, name in [(r"'[^']*'", r'"[^"]*"'), (r"'(?:[^'\\]|\\.)*'", r'"(?:[^"\\]|\\.)*"')]
-]
-_LOOKS_LIKE_SCRIPT = re.compile(r";|\b(?:BEGIN|END)\b")
-#: Statements with a body of their own, where BEGIN and END have nothing to do with transactions.
-_COMPOUND = re.compile(
-    r"\bCREATE\b[^;]*\bBEGIN\b|\bBEGIN\s+NOT\s+ATOMIC\b"
-    r"|;\s*END\s+(?:IF|LOOP|WHILE|REPEAT|CASE|FOR)\b"
-)
-_CHANGES_ROWS_ONLY = ("INSERT", "UPDATE", "DELETE", "MERGE", "REPLACE", "WITH")
-#: Locking clauses, functions and quoted words.
-_HARMLESS = re.compile(
-    r"\bFOR\s+(?:NO\s+KEY\s+)?UPDATE\b|\b(?:REPLACE|INSERT|TRUNCATE)\s*\("
-    r"""|(?<=[\s.,(=])(["'`])\w+\1"""
-)
-_WRITES = re.compile(
-    r"(?<![A-Z_])(?:INSERT|UPDATE|DELETE|MERGE|REPLACE|TRUNCATE|DROP|ALTER|RENAME|LOAD|COPY|REFRESH"
-    r"|CALL|EXECUTE|OR\s+REPLACE)\b|^\s*DO\b"
-    r"|\bSET\s+STATEMENT\b.*\bSET\b",  # MariaDB's SET STATEMENT ... FOR UPDATE a_table SET ...
-    re.DOTALL,
-)
-_CHANGES_SCHEMA = re.compile(r"\b(?:CREATE|ALTER|DROP|RENAME)\b")
-_MANAGES_TRANSACTIONS = re.compile(
-    r"\b(?:COMMIT|ROLLBACK|SET\s+TRANSACTION|CONCURRENTLY|VACUUM|CALL|SYSTEM|DATABASE)\b"
-)
-#: Statements whose text doesn't show which tables they reach.
-_HIDES_TABLES = re.compile(
-    r'(?<![."`])\bEXECUTE\s(?!\s*(?:FUNCTION|PROCEDURE|ON)\b)|\bU&"|\bDROP\s+(?:SCHEMA|OWNED)\b'
-    # psycopg2 takes a table's name as a parameter.
-    r'|\b(?:UPDATE|INTO|DELETE\s+FROM|TRUNCATE|TABLE|ONLY)\s+[\w."]*%[S(]'
-)
-_CONTROL = re.compile(
-    r"(?:^|;)\s*(?:(?P<begin>BEGIN|START\s+TRANSACTION)|(?P<commit>COMMIT|END)"
-    r"|(?P<undo>ROLLBACK(?:\s+(?:WORK|TRANSACTION))?\s+TO)|(?P<rollback>ROLLBACK|ABORT)"
-    r"|(?P<savepoint>SAVEPOINT)|(?P<release>RELEASE))\b(?:\s+SAVEPOINT\b)?\s*(?P<rest>[^;]*)"
-)
-_SWITCHES_SCHEMA = re.compile(
-    r"(?:^|;)\s*(?:(?:RE)?SET\s+(?:SESSION\s+|LOCAL\s+)?\"?(?:SEARCH_PATH|SCHEMA)\b|USE\b"
-    r"|(?:RESET|DISCARD)\s+ALL\b)"
-    r"|\bSET_CONFIG\b.*SEARCH_PATH",
-    re.DOTALL,
-)
 
 
 @dataclass(frozen=True)
@@ -127,6 +62,7 @@ class Opaque:
     controls: tuple[tuple[str, str], ...]
     sets_isolation: bool
     switches_schema: bool
+    sets_role: bool
     #: Whether it may fix a transaction's snapshot.
     reads: bool
 
@@ -135,144 +71,342 @@ class Opaque:
         return table in self.text and re.search(pattern, self.text) is not None
 
 
-def parse(sql: str) -> Write | Opaque:
-    return _remembered(sql) if len(sql) <= _MAX_REMEMBERED_LENGTH else _parse(sql)
+def parse(sql: str, vendor: str = "") -> Write | Opaque:
+    return (_remembered if len(sql) <= _MAX_REMEMBERED_LENGTH else _parse)(sql, vendor)
 
 
-def _parse(sql: str) -> Write | Opaque:
-    return (len(sql) <= MAX_PARSED_LENGTH and _parse_write(sql)) or opaque(sql)
+def opaque(sql: str, vendor: str = "") -> Opaque:
+    return _opaque(sql, vendor, _readings(sql, vendor))
+
+
+def _readings(sql: str, vendor: str) -> list[Reading]:
+    if vendor:
+        return readings(sql, vendor)
+    return ("`" not in sql and readings(sql, "postgresql")) or readings(sql, "mysql")
+
+
+def _parse(sql: str, vendor: str) -> Write | Opaque:
+    found = _readings(sql, vendor)
+    is_certain = len(found) == 1 and not found[0].has_comments
+    return (is_certain and _write(sql, found[0].tokens)) or _opaque(sql, vendor, found)
 
 
 _remembered = lru_cache(maxsize=2_000)(_parse)
 
 
-def opaque(sql: str) -> Opaque:
-    loud = sql.upper()
-    # Comments are removed only to find commands. A keyword or a table counts wherever it stands.
-    bare = _without_text(loud)
-    found = [] if _COMPOUND.search(bare) else list(_CONTROL.finditer(bare))
-    controls = tuple(
-        (next(kind for kind, text in m.groupdict().items() if text), m["rest"].strip(' "`\n'))
-        for m in found
-    )
-    single = ";" not in bare.rstrip("; \n")
-    only_reads = loud.lstrip().startswith(("SELECT", "SHOW")) and ";" not in loud.rstrip("; \n")
-    # In these, a word such as COMMIT or CREATE can only be a name.
-    plain = only_reads or (single and bare.startswith(_CHANGES_ROWS_ONLY))
-    writes = not only_reads and bool(_WRITES.search(_HARMLESS.sub(" ", loud)))
-    return Opaque(
-        text=sql.lower() if writes else "",
-        hides_tables=writes and bool(_HIDES_TABLES.search(bare)),
-        changes_schema=not plain and bool(_CHANGES_SCHEMA.search(bare)),
-        can_be_wrapped=plain or not (controls or _MANAGES_TRANSACTIONS.search(bare)),
-        controls=controls,
-        sets_isolation=not plain and "ISOLATION" in bare,
-        switches_schema=bool(_SWITCHES_SCHEMA.search(_COMMENT.sub(" ", loud))),
-        reads=not (single and (controls or bare.startswith(("SET", "SHOW")))),
-    )
+# Statements in the ORM's shapes.
+
+_OPENINGS = [
+    ["UPDATE"],
+    ["DELETE", "FROM"],
+    ["INSERT", "INTO"],
+    ["INSERT", "IGNORE", "INTO"],
+    ["INSERT", "OR", "IGNORE", "INTO"],
+]
+#: Outside brackets, these bring in other tables or choose rows by more than WHERE.
+_UNUSUAL = {"FROM", "USING", "JOIN", "ORDER", "LIMIT", "CURRENT", "SELECT", "UNION", "AS", "WITH"}
+_NOT_A_CONJUNCTION = {"OR", "XOR", "CASE", "BETWEEN", "|"}
+_UPSERTS = (["DO", "UPDATE", "SET"], ["DUPLICATE", "KEY", "UPDATE"])
 
 
-def _without_text(sql: str) -> str:
-    """Drops strings and comments. Quoted names and bodies stay, but can't pass for commands."""
-    standard, escaping = _READINGS
-    # A quote that was escaped after all leaves a stray quote or backslash behind.
-    is_escaped = "\\" in sql and re.search(r"""['"\\]""", standard.sub("", sql))
-    reading = escaping if is_escaped else standard
-    return reading.sub(lambda m: _LOOKS_LIKE_SCRIPT.sub(" ", m["kept"] or " "), sql).strip()
-
-
-def _outline(sql: str) -> str:
-    """The statement in upper case, with all that is quoted or in brackets blanked out."""
-    parts, depth, done = [], 0, 0
-    for match in _QUOTED_OR_BRACKET.finditer(sql):
-        token = match[0]
-        if depth == 0 and token not in ")]":
-            parts.append(sql[done : match.start()].encode("ascii", "replace").decode().upper())
-            done = match.start()
-        depth += (token in "([") - (token in ")]")
-        if depth == 0:
-            parts.append(("(" if token == ")" else "~").ljust(match.end() - done, "~"))
-            done = match.end()
-    return "".join(parts) + sql[done:].encode("ascii", "replace").decode().upper()
-
-
-def _split(sql: str, outline: str, separator: str) -> list[str]:
-    cuts = [(m.start(), m.end()) for m in re.finditer(separator, outline)]
-    starts, ends = [0, *(end for _, end in cuts)], [*(start for start, _ in cuts), len(sql)]
-    return [sql[start:end] for start, end in zip(starts, ends, strict=True)]
-
-
-def _column(quoted: str) -> str:
-    return quoted[1:-1].lower()
-
-
-def _assigned(sql: str, outline: str) -> tuple[str, ...] | None:
-    matches = [_ASSIGNED.match(part) for part in _split(sql, outline, ",")]
-    return tuple(_column(match[1]) for match in matches if match) if all(matches) else None
-
-
-def _pinned(where: str) -> frozenset[str]:
-    outline = _outline(where)
-    if outline.strip("~") == "(" and where.startswith("("):
-        return _pinned(where[1:-1])
-    if re.search(r"\b(?:OR|XOR|CASE|BETWEEN)\b|\|\|", outline):
-        return frozenset()
-    matches = map(_PINNED.fullmatch, _split(where, outline, " AND "))
-    return frozenset(_column(match[1]) for match in matches if match)
-
-
-def _is_tricky(sql: str) -> bool:
-    """Where comments, escapes or several statements may be, we can't be sure what is quoted."""
-    sql = sql.replace(r"ESCAPE '\'", " ").replace("\\\\", " ").replace("%%", " ")
-    return bool(_TRICKY.search(sql) or _TRICKY_UNLESS_QUOTED.search(_QUOTED.sub(" ", sql)))
-
-
-def _parse_write(sql: str) -> Write | None:
-    start = _HEAD.match(sql)
-    if not start or _is_tricky(sql):
+def _write(sql: str, tokens: list[Token]) -> Write | None:
+    first = _texts(tokens[:4])
+    opening = next((words for words in _OPENINGS if first[: len(words)] == words), None)
+    if not opening or not _can_be_rewritten(sql, tokens):
         return None
-    verb, outline = start["verb"], _outline(sql)
-    body, *returning = _split(sql, outline, r"\bRETURNING\b")
-    outline = outline[: len(body)]
-    head, *where = _split(body, outline, r"\bWHERE\b")
-    rest, rest_outline = head[start.end() :], outline[start.end() : len(head)]
-    if len(returning) > 1 or len(where) > 1:
+    verb, tokens = opening[0], tokens[len(opening) :]
+    length = 3 if _texts(tokens[1:2]) == ["."] else 1
+    target, tokens = tokens[:length], tokens[length:]
+    if len(target) < length or any(part.kind is not Kind.QUOTED_NAME for part in target[::2]):
+        return None
+    body, *returning = _split(tokens, "RETURNING")
+    middle, *where = _split(body, "WHERE")
+    if len(returning) > 1 or len(where) > 1 or [] in returning or [] in where:
         return None
 
+    outer = [token for token in middle if not token.depth]
     assigned: tuple[str, ...] | None = ()
     listed_rows = None
     if verb == "INSERT":
-        upsert = _UPSERT.search(rest_outline)
-        values = re.fullmatch(
-            r" \(~+ (?:VALUES ((?:\(~+, )*\(~+)|SELECT \* FROM UNNEST\(~+)(?: ON .*| *)",
-            rest_outline,
-        )
-        if where or not values:
+        if where or not (source := _inserted_rows(sql, outer)):
             return None
-        listed_rows = values[1].count("(") if values[1] else None
-        if upsert:
-            assigned = _assigned(rest[upsert.end() :], rest_outline[upsert.end() :])
-    elif _UNUSUAL.search(outline, start.end()):
+        listed_rows, conflict = source
+        assigned = _upserted(conflict)
+    elif any(token.text in _UNUSUAL and not token.depth for token in body):
         return None
     elif verb == "UPDATE":
-        assigned = _assigned(rest[5:], rest_outline[5:]) if rest.startswith(" SET ") else None
-    elif rest.strip():
+        assigned = _assigned(outer[1:]) if _texts(outer[:1]) == ["SET"] else None
+    elif middle:
         return None
     if assigned is None:
         return None
 
-    head, condition, returned = head.strip(), "".join(where).strip(), "".join(returning).strip()
-    first, second, third = (p.replace("%%", "").count("%s") for p in (head, condition, returned))
+    # Cut at the keywords and not at the last token, since a long statement's may be blanked out.
+    body_end = tokens[len(body)].start if returning else len(sql)
+    head_end = body[len(middle)].start if where else body_end
+    head = sql[:head_end].strip()
+    condition = sql[head_end:body_end][len("WHERE") :].strip()
+    returned = sql[body_end:][len("RETURNING") :].strip()
     return Write(
         verb=verb,
-        table=table_name(start["target"]),
-        target=start["target"],
+        table=target[-1].name,
+        target=sql[target[0].start : target[-1].end],
         head=head,
         where=condition,
         returning=returned,
-        counts=(first, second, third),
+        counts=(_parameters(head), _parameters(condition), _parameters(returned)),
         assigned=assigned,
-        pinned=_pinned(condition),
-        repeatable=not _CALL.search(re.sub(_NAME, "", condition)),
+        pinned=frozenset(_pinned(sql, where[0]) if where else ()),
+        repeatable=not (where and _looks_further(where[0])),
         listed_rows=listed_rows,
     )
+
+
+def _can_be_rewritten(sql: str, tokens: list[Token]) -> bool:
+    """Whether it is one statement, whose parameters are all ``%s``."""
+    text = sql.replace("%%", "")
+    if text.count("%") != text.count("%s") or "/*!" in sql or "/*M!" in sql:
+        return False
+    return not any(token.text == ";" or token.text[0] == "$" for token in tokens)
+
+
+def _inserted_rows(sql: str, outer: list[Token]) -> tuple[int | None, list[Token]] | None:
+    """How many rows an INSERT lists, and its ON clause. None if its rows come from a query."""
+    words = _texts(outer)
+    end = next((i for i, word in enumerate(words) if word in ("ON", "AS")), len(words))
+    if words[:end] == ["(", ")", "SELECT", "*", "FROM", "UNNEST", "(", ")"]:
+        return None, outer[end:]
+    if words[:4] != ["(", ")", "VALUES", "("] or not set(words[3:end]) <= {"(", ")", ","}:
+        return None
+    # The lexer skips rows that hold nothing but parameters, so look between the rows that it saw.
+    starts = [token.start for token in outer[4 : end + 1]] + [len(sql)]
+    rows = words[3:end].count("(")
+    for index, token in enumerate(outer[4:end]):
+        if token.text == ")":
+            rows += sql[token.end : starts[index + 1]].partition("RETURNING")[0].count("(")
+    return rows, outer[end:]
+
+
+def _upserted(conflict: list[Token]) -> tuple[str, ...] | None:
+    words = _texts(conflict)
+    for index in range(len(words)):
+        if words[index : index + 3] in _UPSERTS:
+            return _assigned(conflict[index + 3 :])
+    return None if "UPDATE" in words or "SELECT" in words else ()
+
+
+def _assigned(outer: list[Token]) -> tuple[str, ...] | None:
+    parts = _split(outer, ",")
+    if all(len(p) > 2 and p[0].kind is Kind.QUOTED_NAME and p[1].text == "=" for p in parts):
+        return tuple(part[0].name for part in parts)
+    return None
+
+
+def _pinned(sql: str, where: list[Token]) -> Iterator[str]:
+    depth = min((token.depth for token in where if token.text not in ("(", ")")), default=0)
+    where = [token for token in where if token.depth >= depth]  # Without the brackets around it.
+    if any(token.text in _NOT_A_CONJUNCTION and token.depth == depth for token in where):
+        return
+    conditions = _split(where, "AND", depth)
+    for condition in conditions:
+        length = 5 if _texts(condition[3:4]) == ["."] else 3
+        path = condition[:length]
+        is_column = _texts(path[1:2]) == ["."] and all(
+            p.kind is Kind.QUOTED_NAME for p in path[::2]
+        )
+        if is_column and sql[path[-1].end : condition[-1].end] in (" = %s", " IN (%s)"):
+            yield path[-1].name
+
+
+def _looks_further(where: list[Token]) -> bool:
+    """Whether a condition has a subquery, a function, the clock or a variable."""
+    return any(
+        token.text in ("SELECT", "@") or token.text.startswith("CURRENT_") for token in where
+    ) or any(
+        token.name and after.text == "(" and token.text not in ("IN", "AND", "OR", "NOT")
+        for token, after in pairwise(where)
+    )
+
+
+def _parameters(sql: str) -> int:
+    return sql.replace("%%", "").count("%s")
+
+
+def _texts(tokens: list[Token]) -> list[str]:
+    return [token.text for token in tokens]
+
+
+def _split(tokens: list[Token], separator: str, depth: int = 0) -> list[list[Token]]:
+    parts: list[list[Token]] = [[]]
+    for token in tokens:
+        if token.text == separator and token.depth == depth:
+            parts.append([])
+        else:
+            parts[-1].append(token)
+    return parts
+
+
+# Any other statement. Each is a list of its tokens' texts.
+
+_ROW_VERBS = {"INSERT", "UPDATE", "DELETE", "MERGE", "REPLACE"}
+_OTHER_WRITES = {
+    "TRUNCATE",
+    "DROP",
+    "ALTER",
+    "RENAME",
+    "LOAD",
+    "COPY",
+    "REFRESH",
+    "CALL",
+    "EXECUTE",
+}
+#: Statements that start with these change no rows, whatever words follow.
+_NEVER_WRITE = {
+    *("SELECT", "VALUES", "TABLE", "SHOW", "DESCRIBE", "DESC", "DECLARE", "FETCH", "PRAGMA"),
+    *("LOCK", "GRANT", "REVOKE", "COMMENT", "SAVEPOINT", "RELEASE", "ROLLBACK", "LISTEN", "NOTIFY"),
+}
+#: In statements that start with these, a word such as COMMIT or CREATE can only be a name.
+_QUERIES = {*_ROW_VERBS, "WITH", "SELECT", "VALUES", "TABLE", "SHOW"}
+_CHANGES_SCHEMA = {"CREATE", "ALTER", "DROP", "RENAME", "GRANT", "REVOKE"}
+_MANAGES_TRANSACTIONS = {
+    "COMMIT",
+    "ROLLBACK",
+    "CONCURRENTLY",
+    "VACUUM",
+    "CALL",
+    "SYSTEM",
+    "DATABASE",
+}
+_ENDS_A_BLOCK = {"IF", "LOOP", "WHILE", "REPEAT", "CASE", "FOR"}
+_BEFORE_A_TABLE = {"UPDATE", "INTO", "TRUNCATE", "TABLE", "ONLY"}
+_CONTROLS = {
+    "BEGIN": "begin",
+    "COMMIT": "commit",
+    "END": "commit",
+    "ROLLBACK": "rollback",
+    "ABORT": "rollback",
+    "SAVEPOINT": "savepoint",
+    "RELEASE": "release",
+}
+
+
+def _opaque(sql: str, vendor: str, found: list[Reading]) -> Opaque:
+    if not found:  # The database will probably refuse it too.
+        return Opaque(sql.lower(), False, False, False, (), False, False, False, reads=True)
+    script, *others = [_statements(reading.tokens, vendor) for reading in found]
+    every = script + [statement for other in others for statement in other]
+    writes = [statement for statement in every if _writes(statement)]
+    commands = [statement for statement in script if statement[0] not in _QUERIES]
+    words = {word for statement in commands for word in statement}
+    controls = () if _has_a_body(script) else tuple(filter(None, map(_control, commands)))
+    settings = {name for statement in script for name in _settings(statement)}
+    return Opaque(
+        text=sql.lower() if writes else "",
+        hides_tables=any(map(_hides_tables, writes)),
+        changes_schema=bool(words & _CHANGES_SCHEMA),
+        can_be_wrapped=not (controls or words & _MANAGES_TRANSACTIONS or "TRANSACTION" in settings),
+        controls=controls,
+        sets_isolation=any("ISOLATION" in word.upper() for word in words),
+        switches_schema=bool(settings & {"SEARCH_PATH", "SCHEMA", "ALL"}),
+        sets_role=bool(settings & {"ROLE", "AUTHORIZATION", "SESSION_AUTHORIZATION", "ALL"}),
+        reads=not (len(script) == 1 and (controls or script[0][0] in ("SET", "SHOW"))),
+    )
+
+
+def _statements(tokens: list[Token], vendor: str) -> list[list[str]]:
+    found = []
+    for part in _split(tokens, ";"):
+        start = next((i for i, token in enumerate(part) if token.text != "("), len(part))
+        words = _texts(part[start:])
+        if words[:1] == ["DO"]:  # Its string is code, which runs now.
+            for token in part:
+                if token.kind is Kind.STRING:
+                    quote = (
+                        token.text[: token.text.index("$", 1) + 1] if token.text[0] == "$" else "'"
+                    )
+                    code = token.text.partition(quote)[2].removesuffix(quote)
+                    words += _texts(tokens_of(code, vendor))
+        if words:
+            found.append(words)
+    return found
+
+
+def _writes(words: list[str]) -> bool:
+    first = words[0]
+    if first in _NEVER_WRITE or (first == "SET" and words[1:2] != ["STATEMENT"]):
+        return False
+    if first == "EXPLAIN" and not {"ANALYZE", "ANALYSE"} & set(words):
+        return False
+    if first == "WITH" or (first == "COPY" and "TO" in words):
+        return any(map(_is_a_verb, words, words[1:], [*words[2:], ""]))
+    return first == "DO" or any(word in _ROW_VERBS or word in _OTHER_WRITES for word in words)
+
+
+def _is_a_verb(before: str, word: str, after: str) -> bool:
+    """Tells a write inside a query from a column, a function or a lock of the same name."""
+    if word not in _ROW_VERBS or before in ("FOR", "KEY", "AS", ".", ",", "SELECT"):
+        return False
+    if word in ("UPDATE", "DELETE"):
+        return after not in ("", ",", ")", "=")
+    return after in ("INTO", "OR")
+
+
+def _hides_tables(words: list[str]) -> bool:
+    """Whether the text doesn't show which tables it reaches."""
+    padded = ["", "", *words, "", "", ""]
+    for index, word in enumerate(words, 2):
+        before, after = padded[index - 1], padded[index + 1]
+        if (
+            word == "EXECUTE"
+            and before != "."
+            and after not in ("FUNCTION", "PROCEDURE", "ON", "=")
+        ):
+            return True
+        if (word == "DROP" and after in ("SCHEMA", "OWNED")) or (word, after) == ("U", "&"):
+            return True
+        # psycopg2 takes a table's name as a parameter.
+        takes_table = word in _BEFORE_A_TABLE or (before, word) == ("DELETE", "FROM")
+        if takes_table and "%" in (after, padded[index + 2], padded[index + 3]):
+            return True
+    return False
+
+
+def _has_a_body(script: list[list[str]]) -> bool:
+    """Whether BEGIN and END mark out a routine's or a block's body, and not a transaction."""
+    return any(
+        (words[0] == "CREATE" and "BEGIN" in words)
+        or words[:3] == ["BEGIN", "NOT", "ATOMIC"]
+        or (words[0] == "END" and not _ENDS_A_BLOCK.isdisjoint(words[1:2]))
+        for words in script
+    )
+
+
+def _control(words: list[str]) -> tuple[str, str] | None:
+    if words[:2] in (["START", "TRANSACTION"], ["XA", "START"], ["XA", "BEGIN"]):
+        words = ["BEGIN"]
+    elif words[:2] in (["XA", "COMMIT"], ["XA", "ROLLBACK"]):
+        words = words[1:2]
+    if not (kind := _CONTROLS.get(words[0])):
+        return None
+    if kind == "rollback" and "TO" in words:
+        kind = "undo"
+    if kind in ("savepoint", "release", "undo"):
+        return kind, words[-1].strip('"`').upper()
+    return kind, " ".join(words[1:])
+
+
+def _settings(words: list[str]) -> Iterator[str]:
+    """The names of the session's settings that a statement sets or resets."""
+    if words[0] == "USE":
+        yield "SCHEMA"
+    for index, word in enumerate(words):
+        is_command = index == 0 or (words[0] == "DO" and words[index - 1] in (";", "BEGIN", "THEN"))
+        if is_command and word in ("SET", "RESET", "DISCARD"):
+            names = [
+                name for name in words[index + 1 : index + 4] if name not in ("SESSION", "LOCAL")
+            ]
+        elif word == "SET_CONFIG":
+            names = words[index + 2 : index + 3]
+        else:
+            continue
+        yield from (name.strip("'\"").upper() for name in names[:1])

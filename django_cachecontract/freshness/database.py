@@ -160,6 +160,9 @@ class Database:
         self.follower.leave()
         return self.prove(state, next_sequence(), MAX_AGE)
 
+    def settle(self, state: ConnectionState) -> None:
+        """Called after each write inside a transaction. Only a sandbox has anything to do."""
+
     def forget_schema(self) -> None:
         self.columns = {}
         self.catalog.forget_tables()
@@ -342,6 +345,13 @@ def aliases() -> list[str]:
 def open_database(alias: str) -> tuple[Database, ConnectionState]:
     state = ConnectionState.of(connections[alias])
     return Database.of(state), state
+
+
+def forget_schema(state: ConnectionState) -> None:
+    """The connection may have changed some tables' definitions."""
+    for database in (databases.get(state.connection.alias), state.sandbox and state.sandbox[1]):
+        if database:
+            database.forget_schema()
 
 
 def forget(alias: str) -> None:

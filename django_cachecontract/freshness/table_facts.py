@@ -11,6 +11,7 @@ from django.apps import apps
 from .. import clock
 from ..backends.connection_state import ConnectionState, Sight
 from ..backends.databases.facts import TableFacts
+from ..backends.search_path import SearchPath
 from ..planning.tables import table_name
 
 #: Seconds between asking whether the tables' definitions have changed.
@@ -62,7 +63,7 @@ class TableFactsCache:
 
     def _copy_for(self, state: ConnectionState) -> _Copy:
         key: object = state.schema
-        if key is None or "user" in state.namespace:
+        if key is None or SearchPath.of(state.connection).has_changed_role:
             key = state.dialect.session_key(state.query)
         if (copy := self._copies.get(key)) is None:
             if len(self._copies) >= MAX_SCHEMAS:

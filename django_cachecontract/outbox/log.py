@@ -54,6 +54,8 @@ class Page:
     rewound: bool = False
     #: Changes that the follower hasn't seen.
     changes: list[Change] = field(default_factory=list)
+    #: The outbox id of each of those changes.
+    outbox_ids: list[int] = field(default_factory=list)
     #: Marks that the next page will hold again, and known marks that it won't.
     unnumbered: list[int] = field(default_factory=list)
     settled: list[int] = field(default_factory=list)
@@ -106,6 +108,7 @@ def _read(state: ConnectionState, prefix: str, cursor: int | None, seen: Collect
             continue
         if outbox_id not in seen:
             page.changes.append(decode(outbox_id, payload))
+            page.outbox_ids.append(outbox_id)
         if batch != UNNUMBERED:
             if outbox_id in seen:
                 page.settled.append(outbox_id)

@@ -3,10 +3,19 @@
 import pytest
 from django.db import connection, models
 
-from django_cachecontract.capture.statements import Opaque, Write, parse
+from django_cachecontract.capture import statements
+from django_cachecontract.capture.statements import Opaque, Write
+from django_cachecontract.planning import lexer
 from django_cachecontract.planning.changes import Change
 from django_cachecontract.planning.tables import has_one_spelling, tables_read
 from django_cachecontract.planning.watches import Watch, by_table
+
+MYSQL_ONLY = ("# ", "`", r"it\'s")
+
+
+def parse(sql, vendor=None):
+    is_mysql = any(part in sql for part in MYSQL_ONLY)
+    return statements.parse(sql, vendor or ("mysql" if is_mysql else "postgresql"))
 
 
 def test_the_orms_update():
@@ -87,10 +96,54 @@ def test_other_writes_name_their_table(sql):
         "/* note */ SELECT 1 FROM t WHERE action = 'delete' FOR UPDATE /* note */",
         "CREATE INDEX i ON t (a)",
         'SAVEPOINT "t"',
+        "-- Load the report\nSELECT id FROM t",
+        "WITH x AS (SELECT sum(a) AS load, 'needs update' AS why, copy FROM t) SELECT * FROM x",
+        "(SELECT 'call back' FROM t) UNION (SELECT $$; delete from t$$ FROM t)",
+        "/* /* nested */ update t set a = 1 */ select 1 from t",
+        "explain update t set a = 1",
+        "copy (select 1 from t for update) to stdout",
+        "lock t in share update exclusive mode",
     ],
 )
 def test_reads_name_none(sql):
     assert not parse(sql).names("t")
+
+
+@pytest.mark.parametrize(
+    ("vendor", "sql"),
+    [
+        ("postgresql", r"select '\'; delete from t; --'"),
+        ("postgresql", "select 1 # 2; delete from t"),
+        ("postgresql", "explain (analyze) delete from t"),
+        ("postgresql", "do 'begin delete from t; end'"),
+        ("postgresql", "delete from t where a = 'never ends"),
+        ("sqlite", "/* /* */ delete from t -- */"),
+        ("sqlite", "with x as (select 1) replace into [t] select * from x"),
+        ("mysql", "/*!50000 delete from t */"),
+        ("mysql", r"select '\'; delete from t; -- '"),
+        ("mysql", "select 1--1; delete from t"),
+    ],
+)
+def test_writes_that_another_databases_rules_would_hide(vendor, sql):
+    assert parse(sql, vendor).names("t")
+
+
+@pytest.mark.parametrize("rows", [3, 100_000])
+def test_the_orms_bulk_writes_are_understood_at_any_size_from_a_few_tokens(rows):
+    values = ", ".join(["(%s, DEFAULT, %s::jsonb)"] * rows)
+    insert = f'INSERT INTO "t" ("a", "b", "c") VALUES {values} RETURNING ("t"."id")'
+    assert (parse(insert).listed_rows, parse(insert).counts) == (rows, (2 * rows, 0, 0))
+    cases, keys = ' WHEN ("t"."id" = %s) THEN %s' * rows, ", ".join(["%s"] * rows)
+    update = f'UPDATE "t" SET "a" = (CASE{cases} ELSE NULL END)::int WHERE "t"."id" IN ({keys})'
+    found = parse(update)
+    assert (found.assigned, found.counts, found.pinned) == (("a",), (2 * rows, rows, 0), set())
+    assert found.body == update
+    assert all(len(lexer.tokens_of(sql, "postgresql")) < 100 for sql in (insert, update))
+
+
+def test_an_upsert_as_mysql_spells_it():
+    found = parse("INSERT INTO `t` (`a`) VALUES (%s) AS new ON DUPLICATE KEY UPDATE `a` = new.`a`")
+    assert (found.assigned, found.listed_rows) == (("a",), 1)
 
 
 def test_names_and_text_are_not_mistaken_for_commands():
@@ -109,6 +162,7 @@ def test_names_and_text_are_not_mistaken_for_commands():
         ("# that's all\ncommit", ["commit"]),
         (r"select '\'; commit -- '", ["commit"]),
         (r"select 'it\'s; begin', 'it\'s'", []),
+        ("xa start 'x'; xa end 'x'; xa commit 'x' one phase", ["begin", "commit"]),
         ('select "a; rollback", `b; end`', []),
         ("begin not atomic do 1; end", []),
         ("if 1 then do 1; end if", []),
