@@ -62,6 +62,7 @@ class Reason(StrEnum):
     UNCACHEABLE_QUERY = "uncacheable query"
     NEVER_REPEATS = "never repeats"
     WRITTEN_BY_VIEW = "written by view"
+    WRITTEN_BY_TRIGGERS = "written by triggers"
 
 
 def refusal_after(outcome: Outcome, reason: Reason | None) -> Reason | None:
