@@ -1,4 +1,4 @@
-"""Keeps one process up to date with one database's changes, and knows how far it can prove that.
+"""Keeps one process up to date with one database's changes, and knows as of when.
 
 This follower reads the outbox table, which is all there is in embedded mode. ``LedgerFollower``
 adds Redis, and comes back to this whenever Redis is away or has lost something.
@@ -7,12 +7,14 @@ adds Redis, and comes back to this whenever Redis is away or has lost something.
 from __future__ import annotations
 
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from typing import TypeVar
 
 from .. import clock
 from ..backends.connection_state import ConnectionState, Sight, Stamp
 from ..backends.memory import memory
-from ..backends.redis.ledger import Ledger
+from ..backends.redis.ledger import Found, Ledger
 from ..context import next_sequence
 from ..outbox import log
 from ..planning.dependency_keys import ERASE, EVERYTHING, SWITCHES
@@ -21,6 +23,25 @@ from .invalidations import Invalidations
 
 #: How long a reader waits for another thread's turn at the outbox.
 TURN_PATIENCE = 0.5
+
+Result = TypeVar("Result")
+
+
+def in_turn(lock: threading.RLock, patience: float, work: Callable[[], Result]) -> Result | None:
+    """Do the work under the lock, or return None if that isn't free within ``patience``.
+
+    A time limit can strike between any two lines here. An RLock knows whether we hold it.
+    """
+    try:
+        if not lock.acquire(timeout=patience):
+            return None
+        result = work()
+        lock.release()
+    except BaseException:
+        with suppress(RuntimeError):
+            lock.release()
+        raise
+    return result
 
 
 class Follower:
@@ -33,29 +54,31 @@ class Follower:
         self.stamp = Stamp(self.invalidations.sequence, None)
         #: Every change committed before this time has been heard of.
         self.fresh_as_of = clock.NEVER
-        #: Scopes with an earlier ticket have had their freshness check.
+        #: Scopes with an earlier sequence number have had their freshness check.
         self.synced = 0
+        #: The time just before that check.
+        self.synced_at = clock.NEVER
         #: Rows that were met in the outbox, or written to it, and may need numbering.
         self.unnumbered = 0
         #: Set for good once a transaction has kept a reader from catching up: others will too.
         self.has_been_blocked = False
         self._cursor: int | None = None
-        #: Marks after the cursor that were heard of. If one vanishes, the database was restored.
+        #: Outbox ids heard of after the cursor. If one vanishes, the database was restored.
         self._seen: set[int] = set()
         self._state = threading.Lock()
-        self._following = threading.Lock()
+        self._following = threading.RLock()
 
     def is_within(self, max_stale: float) -> bool:
         return clock.now() - self.fresh_as_of < max_stale
 
     def sync(self, state: ConnectionState, sequence: int, max_stale: float) -> bool:
-        """Catch up for the scope with this ticket. Returns whether the cache may be trusted."""
+        """Catch up for the scope with this number. Returns whether the cache may be trusted."""
         return self._follow_outbox(state, sequence, max_stale) and self.is_within(max_stale)
 
-    def deliver(self, names: Collection[bytes], outbox_ids: Collection[int]) -> bool:
+    def deliver(self, keys: Collection[bytes], outbox_ids: Collection[int]) -> bool:
         """Pass on this process's own commit. Returns whether others can now learn of it."""
         with self._state:
-            self._hear(names, clock.now())
+            self._hear(keys, clock.now())
             self.unnumbered += len(outbox_ids)
             # A process that has stopped reading must not collect these for ever.
             has_room = len(self._seen) < log.PAGE_ROWS
@@ -63,9 +86,9 @@ class Follower:
                 self._seen.update(outbox_ids)
         return True
 
-    def hear(self, names: Collection[bytes]) -> None:
+    def hear(self, keys: Collection[bytes]) -> None:
         with self._state:
-            self._hear(names, clock.now())
+            self._hear(keys, clock.now())
 
     def catch_up_with_ledger(self) -> None:
         """The common part of ``sync()``, which needs no database connection."""
@@ -75,22 +98,30 @@ class Follower:
 
     def fetch(
         self, keys: Sequence[bytes], owner: int, lease: float, min_ttl: float
-    ) -> tuple[int, list[tuple[bytes | int, int]]] | None:
-        """Catch up and read entries in one round trip. Also gives the tick at which they held."""
+    ) -> tuple[int, list[Found]] | None:
+        """Catch up, and look up every key in Redis. None if this process isn't following Redis.
+
+        The number is the sequence number at which the entries were valid. If it is 0 they can't be
+        trusted, but the leases that were granted must still be released.
+        """
         return None
 
     def leave(self) -> None:
         """Stop trusting Redis until this process has drained the outbox into it."""
 
-    def _hear(self, names: Collection[bytes], when: float) -> None:
-        if not names:
+    def _hear(self, keys: Collection[bytes], when: float) -> None:
+        if not keys:
             return
-        if EVERYTHING in names or SWITCHES in names:
+        if EVERYTHING in keys or SWITCHES in keys:
             self.catalog.expire(when)
-        self.invalidations.add(names)
+        self.invalidations.add(keys)
         self.stamp = Stamp(self.invalidations.sequence, self.stamp.position)
-        if EVERYTHING in names or ERASE in names:  # A gap may hide an erasure.
+        if EVERYTHING in keys or ERASE in keys:  # EVERYTHING may stand for an erasure too.
             memory().clear()
+
+    def _note_check(self, sequence: int, time: float) -> None:
+        if sequence > self.synced:
+            self.synced, self.synced_at = sequence, time
 
     def _may_read(self, state: ConnectionState) -> bool:
         # Reading the outbox would make any two serializable writers conflict.
@@ -101,14 +132,13 @@ class Follower:
         if prefix is None or not self._may_read(state):
             self.has_been_blocked = True
             return False
-        if not self._following.acquire(timeout=TURN_PATIENCE):
-            return False
-        try:
+
+        def follow() -> bool:
             if self.synced > sequence and self.is_within(max_stale):
                 return True  # Another thread's turn began after this scope did.
             return self._read_outbox(state, prefix)
-        finally:
-            self._following.release()
+
+        return bool(in_turn(self._following, TURN_PATIENCE, follow))
 
     def _read_outbox(self, state: ConnectionState, prefix: str) -> bool:
         time, sequence = clock.now(), next_sequence()
@@ -125,15 +155,13 @@ class Follower:
             self.has_been_blocked = True
             return False  # The log may only look rewound because this snapshot is behind us.
         everything = cursor is None or page.has_gap
-        names = (
-            {EVERYTHING}
-            if everything
-            else log.dependency_keys_of(page.changes, self.catalog.watches)
-        )
+        watches = self.catalog.watches
+        keys = {EVERYTHING} if everything else log.dependency_keys_of(page.changes, watches)
         with self._state:
             began = state.began
+            # What a transaction has just read from the outbox is in its own snapshot too.
             snapshot_holds_all = began is not None and began.stamp == self.stamp
-            self._hear(names, time)
+            self._hear(keys, time)
             if began and snapshot_holds_all:
                 began.stamp = self.stamp
             if self.stamp.position:
@@ -144,5 +172,5 @@ class Follower:
             self.unnumbered = len(page.unnumbered) if page.complete else log.BATCH_ROWS
             if page.complete:
                 self.fresh_as_of = max(self.fresh_as_of, time)
-                self.synced = max(self.synced, sequence)
+                self._note_check(sequence, time)
             return page.complete

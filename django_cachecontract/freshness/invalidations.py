@@ -7,33 +7,52 @@ from collections.abc import Collection, Iterable
 from ..context import next_sequence
 from ..planning.dependency_keys import EVERYTHING
 
-MAX_REMEMBERED = 100_000
+#: When this many keys have been heard, they replace the earlier lot, which is forgotten.
+MAX_RECENT = 50_000
 
 
 class Invalidations:
-    """Readers take no lock, so ``tick`` moves only after the names that it covers are in place."""
+    """The sequence number of each dependency key's latest invalidation.
+
+    Readers take no lock, so ``sequence`` moves only after the keys that it covers are in place.
+    Those who change it must take turns.
+    """
 
     def __init__(self) -> None:
-        self.sequence = self._floor = next_sequence()
-        self._latest: dict[bytes, int] = {}
+        self.sequence = sequence = next_sequence()
+        #: All that was heard after a sequence number, that number, what is known from before it,
+        #: and the number up to which any other key may have been invalidated.
+        self._known: tuple[dict[bytes, int], int, dict[bytes, int], int]
+        self._known = ({}, sequence, {}, sequence)
 
-    def add(self, names: Collection[bytes]) -> None:
-        """One caller at a time."""
+    def add(self, keys: Collection[bytes]) -> None:
+        if EVERYTHING in keys:
+            return self.forget_all_but(())
         sequence = next_sequence()
-        if EVERYTHING in names:
-            self._floor, self._latest = sequence, {}
-        else:
-            self._latest.update(dict.fromkeys(names, sequence))
-        if len(self._latest) > MAX_REMEMBERED:
-            # Forget the older half. Entries that weren't checked since then can't be trusted.
-            self._floor = floor = sorted(self._latest.values())[-MAX_REMEMBERED // 2]
-            self._latest = {name: at for name, at in self._latest.items() if at > floor}
+        recent, start, _, _ = self._known
+        recent.update(dict.fromkeys(keys, sequence))
+        if len(recent) > MAX_RECENT:
+            self._known = ({}, sequence, recent, start)
+        self.sequence = sequence
+        return None
+
+    def forget_all_but(self, keys: Iterable[bytes]) -> None:
+        """Count every other key as invalidated now."""
+        sequence = next_sequence()
+        recent, _, earlier, floor = self._known
+        kept = {key: recent.get(key) or earlier.get(key, floor) for key in keys}
+        self._known = ({}, sequence, kept, sequence)
         self.sequence = sequence
 
-    def spared(self, names: Iterable[bytes], since: int) -> bool:
-        """Whether none of the names was invalidated after tick ``since``."""
-        latest = self._latest.get
-        for name in names:
-            if latest(name, 0) > since:
+    def spared(self, keys: Iterable[bytes], since: int) -> bool:
+        """Whether none of the keys was invalidated after the sequence number ``since``."""
+        recent, start, earlier, floor = self._known
+        if since < start:
+            keys = (EVERYTHING, *keys)
+            for key in keys:
+                if earlier.get(key, floor) > since:
+                    return False
+        for key in keys:  # noqa: SIM110 (a generator would double the time)
+            if key in recent and recent[key] > since:
                 return False
-        return since >= self._floor
+        return True

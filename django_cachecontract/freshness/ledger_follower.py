@@ -1,7 +1,11 @@
 """Follows the ledger in Redis when it can, and the outbox table when it can't.
 
-The outbox also bridges each gap in the ledger, so process memory survives an outage, a flush or a
+A process *joins* the ledger after a drain of its own, and *leaves* it whenever Redis may have lost
+something. The outbox bridges the time between, so process memory survives an outage, a flush or a
 failover.
+
+Catching up is bounded. A process that is further behind than the ledger's log reaches doesn't hear
+what it missed. It asks about the entries that it used last, and distrusts the rest of its memory.
 """
 
 from __future__ import annotations
@@ -9,33 +13,45 @@ from __future__ import annotations
 import threading
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from operator import attrgetter
 from typing import NamedTuple
 
-from .. import clock
+from .. import clock, tallies
 from ..backends.connection_state import ConnectionState, Sight, Stamp
+from ..backends.memory import memory
 from ..backends.redis.breaker import RedisUnavailable
-from ..backends.redis.ledger import GAP, Ledger, Report, split_keys
+from ..backends.redis.ledger import (
+    DrainStart,
+    Found,
+    Ledger,
+    Report,
+    offset_of,
+    parse_outbox_id,
+    split_keys,
+)
 from ..context import next_sequence
 from ..outbox import log
-from ..planning.dependency_keys import EVERYTHING
+from ..planning.dependency_keys import ERASE, EVERYTHING, SWITCHES
 from . import drain
 from .catalog import Catalog
-from .follower import Follower
+from .follower import Follower, in_turn
 
 #: How long a reader waits for somebody else's drain.
 PATIENCE = 0.1
 #: A larger jump between Redis's clock and ours means another server, whose watermark we distrust.
 MAX_CLOCK_JUMP = 0.1
 #: After an answer with no news, scopes only check that there still is none, for this long. That
-#: check brings no watermark, so the proof ages meanwhile.
+#: check brings no watermark, so ``fresh_as_of`` ages meanwhile.
 QUIET_SPELL = 0.05
+#: How many dependency keys a process that is far behind asks about.
+MAX_RECHECKED = 500
 
 
-class Request(NamedTuple):
-    """The follower's state just before a question to the ledger."""
+class Question(NamedTuple):
+    """The follower's state just before it asks the ledger."""
 
     position: bytes
-    stint: int
+    membership: int
     sequence: int
     time: float
 
@@ -46,13 +62,15 @@ class LedgerFollower(Follower):
     def __init__(self, catalog: Catalog, ledger: Ledger) -> None:
         super().__init__(catalog)
         self.ledger = ledger
-        self._score = 0
-        #: Rises on joining and on leaving the ledger. Answers from an earlier stint are void.
-        self._stint = 0
+        #: Rises on joining and on leaving, which voids the answers that are on their way.
+        self._membership = 0
+        #: The client's count on joining.
+        self._reconnections = 0
+        #: The least and the most by which Redis's clock was ahead of ours, at its last answer.
         self._clock_offset = (0.0, 0.0)
         self._quiet_until = clock.NEVER
-        self._joining = threading.Lock()
-        self._draining = threading.Lock()
+        self._joining = threading.RLock()
+        self._draining = threading.RLock()
 
     def sync(self, state: ConnectionState, sequence: int, max_stale: float) -> bool:
         with suppress(RedisUnavailable):
@@ -67,31 +85,32 @@ class LedgerFollower(Follower):
         return super().sync(state, sequence, max_stale)
 
     def catch_up_with_ledger(self) -> None:
-        request = self._request()
-        if not request.position:
+        position, membership, sequence, time = self._question()
+        if not position:
             return
         try:
-            if request.time < self._quiet_until and self.ledger.ends_at(request.position):
+            if time < self._quiet_until and self.ledger.ends_at(position):
                 with self._state:
-                    if request.stint == self._stint:
-                        self.synced = max(self.synced, request.sequence)
-            else:
-                self._catch_up()
+                    if membership == self._membership and not self._has_reconnected():
+                        return self._note_check(sequence, time)
+            self._catch_up()
         except RedisUnavailable:
             self.leave()
 
     async def try_catching_up(self) -> None:
-        request = self._request()
-        if request.position and (report := await self.ledger.try_catching_up(request.position)):
-            self._absorb(request, report)
+        question = self._question()
+        if question.position and (report := await self.ledger.try_catching_up(question.position)):
+            self._absorb(question, report)
 
-    def deliver(self, names: Collection[bytes], outbox_ids: Collection[int]) -> bool:
-        super().deliver(names, outbox_ids)
-        request, delivered, heard_back = self._request(), False, False
+    def deliver(self, keys: Collection[bytes], outbox_ids: Collection[int]) -> bool:
+        delivered = heard_back = False
         try:
+            super().deliver(keys, outbox_ids)
+            question = self._question()
             with suppress(RedisUnavailable):
-                report = self.ledger.deliver(request.position, names, outbox_ids)
-                delivered, heard_back = True, self._absorb(request, report) is not None
+                report = self.ledger.deliver(question.position, keys, outbox_ids)
+                delivered = True
+                heard_back = self._absorb(question, report) is not None
         finally:
             if not heard_back:
                 self.leave()  # Redis may still hold what we replaced.
@@ -99,104 +118,128 @@ class LedgerFollower(Follower):
 
     def fetch(
         self, keys: Sequence[bytes], owner: int, lease: float, min_ttl: float
-    ) -> tuple[int, list[tuple[bytes | int, int]]] | None:
-        request, sequence = self._request(), self.stamp.sequence
-        if not request.position:
-            return None
+    ) -> tuple[int, list[Found]] | None:
+        found: list[Found] = []
+        valid_at: list[int] = []
         try:
-            report, found = self.ledger.fetch(request.position, keys, owner, lease, min_ttl)
+            while len(found) < len(keys):  # Large entries take several replies.
+                question, before = self._question(), self.stamp
+                if not question.position:
+                    break
+                rest = keys[len(found) :]
+                report, more = self.ledger.fetch(question.position, rest, owner, lease, min_ttl)
+                found += more
+                if (after := self._absorb(question, report)) is None:
+                    break
+                # If another thread has heard later news, only our earlier moment is safe.
+                valid_at.append((after if after.position == report.position else before).sequence)
+            else:
+                return min(valid_at, default=0), found
         except RedisUnavailable:
             self.leave()
-            return None
-        stamp = self._absorb(request, report)
-        if stamp is None:
-            # Its entries can't be trusted, but the leases that it granted must still be released.
-            return 0, found
-        return (stamp.sequence if stamp.position == report.position else sequence), found
+        return (0, found + [(0, 0)] * (len(keys) - len(found))) if found else None
 
     def leave(self) -> None:
         with self._state:
             self._leave()
 
     def _leave(self) -> None:
-        self._stint += 1
+        self._membership += 1
         if self.stamp.position:
+            self.synced, self.synced_at = 0, clock.NEVER
             self.stamp = Stamp(self.stamp.sequence, None)
-            self.synced = 0
 
-    def _request(self) -> Request:
-        stint = self._stint
-        return Request(self.stamp.position or b"", stint, next_sequence(), clock.now())
+    def _question(self) -> Question:
+        membership = self._membership  # First, so that the position is never the older of the two.
+        return Question(self.stamp.position or b"", membership, next_sequence(), clock.now())
 
     def _catch_up(self) -> None:
-        request = self._request()
+        question = self._question()
         try:
-            self._absorb(request, self.ledger.catch_up(request.position))
+            self._absorb(question, self.ledger.catch_up(question.position))
         except RedisUnavailable:
             self.leave()
             raise
 
-    def _absorb(self, request: Request, report: Report) -> Stamp | None:
+    def _has_reconnected(self) -> bool:
+        """A promoted replica or a restarted server may have our position, and not what followed."""
+        return self._reconnections != self.ledger.redis.reconnections
+
+    def _absorb(self, question: Question, report: Report) -> Stamp | None:
         """Apply the ledger's answer. Returns the stamp after it, or None if it was of no use."""
-        position, score, names, redis_now = report.position, report.score, report.names, report.now
-        now = clock.now()
+        if not question.position:
+            return None
+        now, head, rechecked = clock.now(), report.position, None
+        if report.news is None:
+            rechecked = _keys_used_last()
+            changed = self.ledger.recheck(question.position, head, rechecked)
+        else:
+            changed = set(split_keys(report.news))
         with self._state:
-            if request.stint != self._stint or not self.stamp.position:
+            position = self.stamp.position
+            if question.membership != self._membership or not position:
                 return None
             low, high = self._clock_offset
-            offset = (redis_now / 1e6 - now, redis_now / 1e6 - request.time)
+            offset = (report.now / 1e6 - now, report.now / 1e6 - question.time)
             jumped = offset[0] - high > MAX_CLOCK_JUMP or low - offset[1] > MAX_CLOCK_JUMP
-            forked = score == self._score and position != self.stamp.position
-            if names == GAP or jumped or forked:
+            # Another thread may have brought a later answer, or one from another history.
+            ahead = head != position and offset_of(head) - offset_of(position)
+            forked = head != position and not ahead
+            if changed is None or jumped or forked or self._has_reconnected():
                 self._leave()
                 return None
             self._clock_offset = offset
-            self._quiet_until = clock.NEVER if names else now + QUIET_SPELL
-            if score > self._score:  # Another thread may have brought a later answer.
-                self._hear(set(split_keys(names)) if type(names) is bytes else {EVERYTHING}, now)
-                self._score, self.stamp = score, Stamp(self.stamp.sequence, position)
-            if score == self._score and report.cursor:
-                # Where to go on from in the outbox. The newest mark is the first that a restore of
-                # the database would remove, and Redis may not be there to notice.
-                self._cursor, newest = report.cursor, report.newest_outbox_id
-                self._seen = {int(newest)} if newest.removeprefix(b"-").isdigit() else set()
-            self.fresh_as_of = max(self.fresh_as_of, request.time - report.watermark_age)
-            self.synced = max(self.synced, request.sequence)
+            self._quiet_until = now + QUIET_SPELL if head == question.position else clock.NEVER
+            if ahead > 0:
+                self._hear(changed, now)
+                if rechecked:
+                    self.invalidations.forget_all_but(rechecked)
+                    tallies.project.events["fell_behind"] += 1
+                self.stamp = Stamp(self.invalidations.sequence, head)
+            if ahead >= 0 and (cursor := report.cursor):
+                # Where to go on from in the outbox, should we leave. The newest row is the first
+                # that a restore of the database would remove, and Redis may not be there to notice.
+                self._cursor, newest = cursor, parse_outbox_id(report.newest_outbox_id)
+                self._seen = {newest} if newest else set()
+            self.fresh_as_of = max(self.fresh_as_of, question.time - report.watermark_age)
+            self._note_check(question.sequence, question.time)
             return self.stamp
 
     def _join(self, state: ConnectionState) -> None:
         """Trust Redis only after a drain of our own: it may have missed or lost anything."""
-        if not self.ledger.redis.breaker.would_allow or not self._may_drain(state):
-            return
-        if not self._joining.acquire(timeout=0 if self.ledger.redis.breaker.is_open else PATIENCE):
-            return
-        try:
-            for _ in range(3):
-                if self.stamp.position:
-                    break
-                stint = self._stint
-                step = self._drain(state, exclusive=False)
-                if step and step.finished:
-                    # The outbox covers all before the drain's start, and the ledger all after it.
-                    if self._follow_outbox(state, next_sequence(), 0):
-                        self._start_at(step.start.report, step.start.time, stint)
-                    break
-                if state.sight() is Sight.OLD:
-                    break
-        finally:
-            self._joining.release()
-        if self.stamp.position:
-            self._catch_up()
+        breaker = self.ledger.redis.breaker
+        if breaker.would_allow and self._may_drain(state):
+            in_turn(self._joining, 0 if breaker.is_open else PATIENCE, lambda: self._enter(state))
+            if self.stamp.position:
+                self._catch_up()
 
-    def _start_at(self, report: Report, asked: float, stint: int) -> None:
+    def _enter(self, state: ConnectionState) -> None:
+        for _ in range(3):
+            if self.stamp.position:
+                return
+            membership = self._membership
+            step = self._drain(state, exclusive=False)
+            reconnections = self.ledger.redis.reconnections
+            if step and step.finished and step.start.reconnections == reconnections:
+                # The outbox covers all before the drain's start, and the ledger all after it.
+                if self._follow_outbox(state, next_sequence(), 0):
+                    self._start_at(step.start, membership)
+                return
+            if state.sight() is Sight.OLD:
+                return
+
+    def _start_at(self, start: DrainStart, membership: int) -> None:
         with self._state:
-            if stint == self._stint:
-                self._stint += 1
+            if membership == self._membership:
+                self._membership += 1
                 self._seen.clear()
-                # The outbox has proved more, but not of the entries in Redis.
-                self.fresh_as_of = min(self.fresh_as_of, asked)
-                self._score, self.stamp = report.score, Stamp(self.stamp.sequence, report.position)
-                self._clock_offset = (report.now / 1e6 - clock.now(), report.now / 1e6 - asked)
+                # Reading the outbox made memory fresh as of a later time. But from now on we serve
+                # entries from Redis too, and those are only as fresh as the drain's start.
+                self.fresh_as_of = min(self.fresh_as_of, start.time)
+                redis_now = start.report.now / 1e6
+                self._clock_offset = (redis_now - clock.now(), redis_now - start.time)
+                self._reconnections = start.reconnections
+                self.stamp = Stamp(self.stamp.sequence, start.report.position)
 
     def _renew(self, state: ConnectionState, max_stale: float) -> None:
         """The watermark is ageing: one reader drains in Celery's place."""
@@ -211,12 +254,11 @@ class LedgerFollower(Follower):
             self._drain_in_turn(state, exclusive=False)  # That drainer may have died.
 
     def _drain_in_turn(self, state: ConnectionState, *, exclusive: bool) -> None:
-        if self._draining.acquire(blocking=False):
-            try:
-                self._drain(state, exclusive=exclusive)
-                self._catch_up()
-            finally:
-                self._draining.release()
+        def drain_and_catch_up() -> None:
+            self._drain(state, exclusive=exclusive)
+            self._catch_up()
+
+        in_turn(self._draining, 0, drain_and_catch_up)
 
     def _drain(self, state: ConnectionState, *, exclusive: bool) -> drain.Step | None:
         try:
@@ -236,3 +278,16 @@ class LedgerFollower(Follower):
             return True
         self.has_been_blocked = True
         return False
+
+
+def _keys_used_last() -> set[bytes]:
+    """The keys that concern every process, and those of the entries that this one used last."""
+    keys = {EVERYTHING, SWITCHES, ERASE}
+    partitions = sorted(memory().partitions.copy().values(), key=attrgetter("used"), reverse=True)
+    for partition in partitions[:MAX_RECHECKED]:
+        for _, entry in reversed(partition.items()[-MAX_RECHECKED:]):
+            if len(entry.dependency_keys) < MAX_RECHECKED:
+                keys.update(entry.dependency_keys)
+            if len(keys) >= MAX_RECHECKED:
+                return keys
+    return keys

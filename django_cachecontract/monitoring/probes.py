@@ -12,7 +12,7 @@ from django.db.models.functions import Now
 from redis.exceptions import ResponseError
 
 from ..backends.redis.breaker import RedisUnavailable
-from ..backends.redis.client import RedisClient, redis_client
+from ..backends.redis.client import redis_client
 from ..freshness.database import databases, open_database
 from ..models import Outbox
 from ..models.bookkeeping import UNNUMBERED
@@ -58,7 +58,7 @@ def probe_database(alias: str) -> DatabaseHealth:
         cursor, age = None, float("inf")
         if ledger := database.follower.ledger:
             with suppress(RedisUnavailable):
-                report = ledger.catch_up(database.follower.stamp.position or b"")
+                report = ledger.catch_up()
                 cursor, age = report.cursor, report.watermark_age
         waiting = Outbox.objects.using(alias).filter(batch__gt=cursor or UNNUMBERED - 1)
         with state.untracked():
@@ -79,7 +79,7 @@ def probe_redis() -> RedisHealth | None:
     if (redis := redis_client()) is None:
         return None
     try:
-        nodes = redis.breaker.call(lambda: [_info(node) for node in _nodes(redis)])
+        nodes = redis.breaker.call(lambda: [_info(node) for node in redis.primaries()])
     except RedisUnavailable as error:
         return RedisHealth(breaker_open=redis.breaker.is_open, error=str(error))
     shares = [node["used_memory"] / node["maxmemory"] for node in nodes if node.get("maxmemory")]
@@ -114,7 +114,7 @@ def keys_in_redis(label: str) -> int | None:
 
     def add_up() -> int | None:
         try:
-            return round(sum(map(estimate, _nodes(redis))))
+            return round(sum(map(estimate, redis.primaries())))
         except ResponseError:
             return None
 
@@ -122,10 +122,3 @@ def keys_in_redis(label: str) -> int | None:
         return redis.breaker.call(add_up)
     except RedisUnavailable:
         return None
-
-
-def _nodes(redis: RedisClient) -> list[Any]:
-    client = redis.client
-    if redis.has_one_slot:
-        return [client]
-    return [client.get_redis_connection(node) for node in client.get_primaries()]

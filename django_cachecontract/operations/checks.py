@@ -15,8 +15,10 @@ from django.conf import settings
 from django.core.checks import CheckMessage, Error, Tags, Warning, register
 from django.utils.module_loading import import_string
 
+from ..backends.redis.aliases import UndeclaredCluster, urls_of
 from ..backends.redis.breaker import RedisUnavailable
-from ..backends.redis.client import RedisClient, redis_client
+from ..backends.redis.client import redis_client
+from ..compat.interrupts import is_interruption
 from ..conf import config
 from ..contracts import registry
 from ..exceptions import InvalidContract
@@ -30,7 +32,7 @@ _TASKS = "django_cachecontract.tasks"
 def _has_valid_settings() -> bool:
     """If not, another check says why."""
     try:
-        return config().CACHE in settings.CACHES
+        return config().CACHE in (None, *settings.CACHES)
     except InvalidContract:
         return False
 
@@ -106,11 +108,27 @@ def _scheduled_tasks() -> set[str]:
 
 
 @register(Tags.caches, deploy=True)
+def check_cluster(**kwargs: Any) -> list[CheckMessage]:
+    if not (redis := _has_valid_settings() and redis_client()):
+        return []
+    try:
+        redis.check_health()
+    except UndeclaredCluster as error:
+        what = "Redis is a cluster, and can't be used as one server, so nothing is stored there."
+        return [Error(what, hint=error.hint, id="cachecontract.E035")]
+    except Exception as error:  # The next check reports a Redis that is out of reach.
+        if is_interruption(error):
+            raise
+    return []
+
+
+@register(Tags.caches, deploy=True)
 def check_eviction_policy(**kwargs: Any) -> list[CheckMessage]:
     if not (redis := _has_valid_settings() and redis_client()):
         return []
     try:
-        servers = redis.breaker.call(_memory_of_each_primary, redis)
+        # From INFO, because hosted services refuse CONFIG.
+        servers = redis.breaker.call(lambda: [each.info("memory") for each in redis.primaries()])
         reason = "" if all("maxmemory_policy" in info for info in servers) else "INFO leaves it out"
     except RedisUnavailable as error:
         reason = str(error)
@@ -121,14 +139,6 @@ def check_eviction_policy(**kwargs: Any) -> list[CheckMessage]:
     hint = "Set maxmemory, and maxmemory-policy to volatile-lru. Losing any of our keys is safe."
     problems = {problem for server in servers if (problem := _eviction_problem(server))}
     return [Warning(problem, hint=hint, id="cachecontract.W032") for problem in sorted(problems)]
-
-
-def _memory_of_each_primary(redis: RedisClient) -> list[dict[str, Any]]:
-    """From INFO, because hosted services refuse CONFIG."""
-    client = redis.client
-    if redis.has_one_slot:
-        return [client.info("memory")]
-    return [client.info("memory", target_nodes=node) for node in client.get_primaries()]
 
 
 def _eviction_problem(info: dict[str, Any]) -> str | None:
@@ -148,5 +158,5 @@ def _is_broker_too() -> bool:
         found = (urlsplit(url.strip()).netloc.rpartition("@")[2].lower() for url in listed)
         return {each.removesuffix(":6379").replace("localhost", "127.0.0.1") for each in found}
 
-    location = settings.CACHES[config().CACHE].get("LOCATION")
+    location = urls_of(str(config().CACHE))
     return bool(servers(location) & servers(current_app.conf.broker_url) - {""})

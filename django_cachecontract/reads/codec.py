@@ -1,9 +1,10 @@
 """An entry's bytes in Redis.
 
-    position (12) | count (2) | names (8 each) | signature (16) | pickle
+    position (12) | count (2) | dependency keys (8 each) | signature (16) | pickle
 
 The ledger's script reads the first three. The signature covers everything and the key too, so
-nothing is unpickled that this project didn't store under this very key.
+nothing is unpickled that this project didn't store under this very key. Keep the first three
+as they are in any new format: a release erases other releases' entries by their dependency keys.
 """
 
 from __future__ import annotations
@@ -17,13 +18,13 @@ from typing import Any
 
 from django.utils.crypto import salted_hmac
 
-from ..backends.redis.ledger import split_keys
+from ..backends.redis.ledger import FORMAT, POSITION_BYTES, split_keys
+from ..compat.interrupts import is_interruption
 from ..conf import on_reset
 from ..planning.dependency_keys import DEPENDENCY_KEY_BYTES
 
-FORMAT = "1"
 MAX_DEPENDENCY_KEYS = 2_000
-_POSITION, _SIGNATURE = 12, 16
+_SIGNATURE, _KEYS_START = 16, POSITION_BYTES + 2
 
 
 @cache
@@ -47,36 +48,38 @@ def serialise(raw: Any, load_seconds: float, origin: Any = None) -> bytes:
     return pickle.dumps((raw, load_seconds, origin), 5)
 
 
-def seal(key: bytes, position: bytes, names: Sequence[bytes], body: bytes) -> bytes:
-    header = position + len(names).to_bytes(2) + b"".join(names)
+def seal(key: bytes, position: bytes, dependency_keys: Sequence[bytes], body: bytes) -> bytes:
+    header = position + len(dependency_keys).to_bytes(2) + b"".join(dependency_keys)
     return header + digest(key + header + body) + body
 
 
 def dependency_keys_in(blob: bytes) -> list[bytes]:
-    count = int.from_bytes(blob[_POSITION : _POSITION + 2])
-    return split_keys(blob[_POSITION + 2 : _POSITION + 2 + count * DEPENDENCY_KEY_BYTES])
+    count = int.from_bytes(blob[POSITION_BYTES:_KEYS_START])
+    return split_keys(blob[_KEYS_START : _KEYS_START + count * DEPENDENCY_KEY_BYTES])
 
 
 def unseal(key: bytes, blob: bytes) -> tuple[list[bytes], Any, float] | None:
-    """The names, the raw value and the load time. None for bytes that we can't vouch for."""
+    """The dependency keys, the raw value and the load time. None unless we signed it."""
     opened = _open(key, blob)
     return opened and opened[:3]
 
 
 def unseal_origin(key: bytes, blob: bytes) -> tuple[list[bytes], Any, Any] | None:
-    """The names, the raw value and the origin."""
+    """The dependency keys, the raw value and the origin."""
     opened = _open(key, blob)
     return opened and (opened[0], opened[1], opened[3])
 
 
 def _open(key: bytes, blob: bytes) -> tuple[list[bytes], Any, float, Any] | None:
-    names = dependency_keys_in(blob)
-    end = _POSITION + 2 + len(names) * DEPENDENCY_KEY_BYTES
+    dependency_keys = dependency_keys_in(blob)
+    end = _KEYS_START + len(dependency_keys) * DEPENDENCY_KEY_BYTES
     body = blob[end + _SIGNATURE :]
     if not compare_digest(blob[end : end + _SIGNATURE], digest(key + blob[:end] + body)):
         return None
     try:
         raw, load_seconds, origin = pickle.loads(body)
-    except Exception:  # Another release's classes.
+    except Exception as error:  # It may need another release's classes.
+        if is_interruption(error):
+            raise
         return None
-    return names, raw, load_seconds, origin
+    return dependency_keys, raw, load_seconds, origin

@@ -24,7 +24,7 @@ class _Ahead:
 
 
 def advance_clock(by: float | timedelta) -> None:
-    """Age every entry and every proof of freshness.
+    """Age every entry, and every check of freshness.
 
     There is nothing to undo: the cache measures only ages, and its clock must never run back.
     """
@@ -40,10 +40,10 @@ def advance_clock(by: float | timedelta) -> None:
 def _age_redis_entries(milliseconds: int) -> None:
     """Redis expires entries by its own clock. Only those of the databases in use are touched."""
     followers = [database.follower for database in list(databases.values())]
-    for prefix, link in {
+    for prefix, redis in {
         f.ledger.entry_prefix: f.ledger.redis for f in followers if f.ledger
     }.items():
         with suppress(RedisError):
-            for key in set(link.client.scan_iter(escape(prefix) + b"*", count=1000)):
-                if (left := link.client.pttl(key)) > 0:
-                    link.client.pexpire(key, left - milliseconds)
+            for key in set(redis.client.scan_iter(escape(prefix) + b"*", count=1000)):
+                if (left := redis.client.pttl(key)) > 0:
+                    redis.client.pexpire(key, left - milliseconds)

@@ -18,7 +18,7 @@ from django_cachecontract.contracts import registry
 from django_cachecontract.freshness import database
 from django_cachecontract.reads.reader import reader_for
 
-_Memory, _Link = memory.Memory, client.RedisClient
+_Memory, _Client = memory.Memory, client.RedisClient
 
 
 class Killed(BaseException):
@@ -40,7 +40,7 @@ class Simulation(ExitStack):
             (clock, "sleep", self.sleep),
             (ledger, "_SCRIPT", client.Script(source)),
             (memory, "Memory", lambda capacity: self.current.part(_Memory, capacity)),
-            (client, "Link", lambda *args: self.current.part(_SimulatedLink, self, *args)),
+            (client, "RedisClient", lambda *args: self.current.part(_SimulatedClient, self, *args)),
             (registry, "contracts", lambda: {each.label: each for each in contracts}),
         ]:
             self.enter_context(mock.patch.object(target, name, value))
@@ -85,7 +85,7 @@ class Simulation(ExitStack):
         for index, reader in enumerate(self.readers):
             vars(reader).update(readers[index]) if readers else reader._forget()
         memory.memory.cache_clear()
-        client.link.cache_clear()
+        client.redis_client.cache_clear()
 
 
 class SimulatedProcess:
@@ -125,20 +125,22 @@ class SimulatedProcess:
             self.connection.connection = None
 
 
-class _SimulatedLink(_Link):
+class _SimulatedClient(_Client):
     def __init__(self, simulation, *args):
         super().__init__(*args)
         self.simulation, self.process = simulation, simulation.current
 
     def ask(self, *command):
-        return self.breaker.call(self._simulate, lambda now: self._send(command))
+        return self.breaker.call(self._simulate, lambda now: self._send([command]))[0]
 
-    def run(self, script, keys, args, later=None):
+    def run(self, script, keys, args, later=None, then=None):
         def run(now):
-            return self._run(script, (len(keys), *keys, *args, now))
+            return self._run(script, (len(keys), *keys, *args, now), None, None)[0]
 
         reply = self.breaker.call(self._simulate, run)
         self.process.deliveries += args[0] == b"deliver"
+        if then:  # Other clients can get between the two.
+            return [reply, self.ask(*then)]
         return later(reply) if later else reply
 
     def _simulate(self, send):

@@ -7,9 +7,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from redis.exceptions import RedisClusterException, RedisError
-
 from ... import clock, tallies
+from ...compat.interrupts import is_interruption
 
 logger = logging.getLogger("django_cachecontract")
 Result = TypeVar("Result")
@@ -18,7 +17,10 @@ FIRST_PAUSE, LONGEST_PAUSE = 0.5, 4.0
 
 
 class RedisUnavailable(Exception):
-    """Redis failed, or the breaker is open. Nothing outside the stores sees this raised."""
+    """Redis failed, or the breaker is open. The application never sees this raised."""
+
+    #: After ``RedisClient.run_once()``: whether the script was sent and no answer came.
+    may_have_run = False
 
 
 class Breaker:
@@ -47,7 +49,9 @@ class Breaker:
             if probing:
                 self._check_health()
             result = function(*args)
-        except (RedisError, RedisClusterException, OSError) as error:
+        except Exception as error:  # Not only redis-py's: a credential provider may raise anything.
+            if is_interruption(error):
+                raise
             self.trip(error)
             raise RedisUnavailable(type(error).__name__) from error
         if probing and self.is_open:

@@ -1,8 +1,9 @@
-"""Our own connections to the Redis primary: short timeouts, and no retry loops."""
+"""Our own way to the Redis primary. Whatever goes wrong is raised as ``RedisUnavailable``."""
 
 from __future__ import annotations
 
 import os
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
 from hashlib import sha1
@@ -10,14 +11,11 @@ from typing import Any
 
 import redis
 from django.conf import settings
-from django.core.cache import caches
-from django_redis.cache import RedisCache
-from redis.backoff import NoBackoff
-from redis.exceptions import NoScriptError, RedisError
-from redis.retry import Retry
-from redis.sentinel import Sentinel, SentinelConnectionPool
+from redis.exceptions import NoScriptError
 
+from ...compat.interrupts import is_interruption
 from ...conf import config, on_reset
+from . import aliases
 from .breaker import Breaker, RedisUnavailable
 from .connection import Callback, Command, RedisConnection
 
@@ -34,12 +32,12 @@ class RedisClient:
     #: Whether a script can reach any key.
     has_one_slot = True
 
-    def __init__(self, backend: Any, alias: dict[str, Any]) -> None:
-        self.key_prefix = f"{backend.key_prefix}:" if backend.key_prefix else ""
-        self.breaker = Breaker(self._check_health)
+    def __init__(self, alias: str) -> None:
+        prefix = settings.CACHES[alias].get("KEY_PREFIX")
+        self.key_prefix = f"{prefix}:" if prefix else ""
+        self.breaker = Breaker(self.check_health)
         #: Rises when a connection is closed, by either end. The next may lead to another server.
         self.reconnections = 0
-        self._backend = backend
         self._alias = alias
         self._client: Any = None
         self._idle: list[RedisConnection] = []
@@ -51,8 +49,23 @@ class RedisClient:
             self._client = self._connect()
         return self._client
 
-    def ask(self, *command: bytes) -> Any:
-        return self.breaker.call(self._send, command)
+    def primaries(self) -> list[Any]:
+        """A redis-py client for each server that holds keys. Call it through ``breaker.call()``."""
+        return [self.client]
+
+    def ask(self, *command: Any) -> Any:
+        return self.breaker.call(self._send, (command,))[0]
+
+    def pipeline(self, commands: Sequence[Command], *, strict: bool = True) -> list[Any]:
+        """Run commands in one round trip. Unless ``strict``, a refused command gives its error."""
+
+        def run() -> list[Any]:
+            pipeline = self.client.pipeline(transaction=False)
+            for command in commands:
+                pipeline.execute_command(*command)
+            return list(pipeline.execute(raise_on_error=strict))
+
+        return self.breaker.call(run)
 
     def run(
         self,
@@ -60,141 +73,171 @@ class RedisClient:
         keys: Sequence[Any],
         args: Sequence[Any],
         later: Callback | None = None,
+        then: Command | None = None,
     ) -> Any:
-        """With ``later``, nobody waits for the reply, and it goes there in the end."""
-        return self.breaker.call(self._run, script, (len(keys), *keys, *args), later)
+        """Run a script that does no harm if it runs twice, and return its reply.
 
-    async def try_on_loop(self, script: Script, keys: Sequence[Any], args: Sequence[Any]) -> Any:
-        """``run()`` on a line that is open already. None means that a thread has to do it."""
-        # Windows's event loop can't watch a socket that it doesn't own.
-        if os.name == "nt" or self.breaker.is_open or not (line := self._take_line()):
-            return None
+        With ``later``, nobody waits for the reply, and it goes there in the end. The command
+        ``then`` follows in the same round trip, and the result is a list of both replies.
+        """
+        replies = self.breaker.call(self._run, script, (len(keys), *keys, *args), later, then)
+        return replies if then else replies[0]
+
+    def run_once(self, script: Script, keys: Sequence[Any], args: Sequence[Any]) -> Any:
+        """Run a script, and never send it again. A failure says whether it ``may_have_run``."""
+        sent = False
+
+        def run() -> Any:
+            nonlocal sent
+            pool, idle = self._route(keys[0])
+            connection = self._take_open(idle) or RedisConnection(pool)
+            try:
+                sent, arguments = True, (len(keys), *keys, *args)
+                try:
+                    [reply] = connection.exchange([(b"EVALSHA", script.sha, *arguments)])
+                except NoScriptError:
+                    [reply] = connection.exchange([(b"EVAL", script.source, *arguments)])
+            except BaseException:
+                self._hang_up(connection, idle)
+                raise
+            idle.append(connection)
+            return reply
+
         try:
-            self.breaker.call(line.send, (b"EVALSHA", script.sha, len(keys), *keys, *args))
-            reply = await line.receive(config().REDIS_TIMEOUT)
+            return self.breaker.call(run)
+        except RedisUnavailable as error:
+            error.may_have_run = sent and not isinstance(error.__cause__, redis.ResponseError)
+            raise
+
+    async def try_on_loop(
+        self, script: Script, keys: Sequence[Any], args: Sequence[Any], then: Command
+    ) -> list[Any] | None:
+        """``run()`` on a connection that is open already. None means that a thread has to do it."""
+        # Windows's event loop can't watch a socket that it doesn't own.
+        if os.name == "nt" or self.breaker.is_open or not (connection := _take(self._idle)):
+            return None
+        commands = ((b"EVALSHA", script.sha, len(keys), *keys, *args), then)
+        try:
+            replies = await connection.aexchange(commands, config().REDIS_TIMEOUT)
         except NoScriptError:
-            reply = None
-        except (RedisError, RedisUnavailable) as error:
-            self._hang_up(line)
-            if isinstance(error, redis.TimeoutError):
+            replies = None
+        except BaseException as error:
+            self._hang_up(connection, self._idle)
+            if is_interruption(error):
+                raise
+            if isinstance(error, redis.TimeoutError):  # The thread would only wait as long again.
                 self.breaker.trip(error)
             return None
-        except BaseException:
-            self._hang_up(line)
-            raise
-        self._idle.append(line)
-        return reply
+        self._idle.append(connection)
+        return replies
 
-    def _run(self, script: Script, arguments: Command, later: Callback | None = None) -> Any:
+    def check_health(self) -> None:
+        """Raise if Redis is unfit in a way that the next command may not show."""
+        # A cluster's node answers for its own keys, so the breaker would close and open for ever.
         try:
-            return self._send((b"EVALSHA", script.sha, *arguments), later)
-        except NoScriptError:
-            return self._send((b"EVAL", script.source, *arguments), later)
-
-    def _send(self, command: Command, later: Callback | None = None) -> Any:
-        reused = self._take_line()
-        line = reused or RedisConnection(self.client.connection_pool)
-        try:
-            reply = line.exchange(command, later)
-        except NoScriptError:
-            self._idle.append(line)
+            self._send([(b"EVAL", b"return 1", 2, *(f"{self.key_prefix}cc:{n}" for n in "ab"))])
+        except redis.ResponseError as error:
+            if "same slot" in str(error):
+                raise aliases.UndeclaredCluster from error
             raise
-        except BaseException as error:
-            self._hang_up(line)
-            if reused and isinstance(error, redis.ConnectionError):
-                return self._send(command, later)  # The server may just have closed an idle line.
-            raise
-        self._idle.append(line)
-        return reply
-
-    def _take_line(self) -> RedisConnection | None:
-        try:
-            return self._idle.pop()
-        except IndexError:
-            return None
-
-    def _hang_up(self, line: RedisConnection) -> None:
-        self.reconnections += 1
-        line.close()
-        while idle := self._take_line():
-            idle.close()
-
-    def _check_health(self) -> None:
-        """Raise if Redis is unwell in a way that the next command may not show."""
-
-    def _patience(self) -> dict[str, Any]:
-        timeout = config().REDIS_TIMEOUT
-        return {
-            "socket_timeout": timeout,
-            "socket_connect_timeout": timeout,
-            "retry": Retry(NoBackoff(), 0),
-        }
-
-    def _settings(self, pool: Any) -> dict[str, Any]:
-        """The alias's address, credentials and TLS options, with our own patience."""
-        given = {
-            name: value
-            for name, value in pool.connection_kwargs.items()
-            if not name.startswith(("retry", "maint", "orig_", "connection_pool", "parser_class"))
-        }
-        return {**given, **self._patience(), "decode_responses": False, "protocol": 2}
-
-    def _pools(self) -> list[Any]:
-        """django-redis's own pool for each of the alias's servers. The first is the primary's."""
-        location = self._alias["LOCATION"]
-        urls = location.split(",") if isinstance(location, str) else location
-        return [
-            self._backend.client.connection_factory.connect(url).connection_pool for url in urls
-        ]
 
     def _connect(self) -> Any:
-        pool, options = self._pools()[0], self._alias.get("OPTIONS", {})
-        own = {**self._settings(pool), "connection_class": pool.connection_class}
-        if isinstance(pool, SentinelConnectionPool):
-            asking = {**(options.get("SENTINEL_KWARGS") or {}), **self._patience()}
-            sentinel = Sentinel(options["SENTINELS"], sentinel_kwargs=asking)
-            return sentinel.master_for(pool.service_name, **own)
-        return redis.Redis(connection_pool=redis.ConnectionPool(**own))
+        return aliases.connect(self._alias)
+
+    def _route(self, key: bytes | str) -> tuple[Any, list[RedisConnection]]:
+        """The pool of the server that has this key, and our idle connections to it."""
+        return self.client.connection_pool, self._idle
+
+    def _run(
+        self, script: Script, arguments: Command, later: Callback | None, then: Command | None
+    ) -> list[Any]:
+        following = (then,) if then else ()
+        try:
+            return self._send(((b"EVALSHA", script.sha, *arguments), *following), later)
+        except NoScriptError:
+            return self._send(((b"EVAL", script.source, *arguments), *following), later)
+
+    def _send(self, commands: Sequence[Command], later: Callback | None = None) -> list[Any]:
+        reused = _take(self._idle)
+        connection = reused or RedisConnection(self.client.connection_pool)
+        try:
+            replies = connection.exchange(commands, later)
+        except NoScriptError:
+            self._idle.append(connection)
+            raise
+        except BaseException as error:
+            self._hang_up(connection, self._idle)
+            if reused and isinstance(error, redis.ConnectionError):
+                return self._send(commands, later)  # Servers close connections that sit idle.
+            raise
+        self._idle.append(connection)
+        return replies
+
+    def _take_open(self, idle: list[RedisConnection]) -> RedisConnection | None:
+        if connection := _take(idle):
+            try:
+                connection.check_open()
+            except redis.ConnectionError:
+                self._hang_up(connection, idle)
+                return None
+        return connection
+
+    def _hang_up(self, connection: RedisConnection, idle: list[RedisConnection]) -> None:
+        """Close a connection, and the idle ones, which may lead to a server that has gone."""
+        self.reconnections += 1
+        connection.close()
+        while other := _take(idle):
+            other.close()
 
 
 class ClusterClient(RedisClient):
-    """A Redis Cluster, found through the alias's ``LOCATION``."""
+    """A Redis Cluster. Commands go through redis-py's client, which follows moved slots."""
 
     has_one_slot = False
 
-    def _send(self, command: Any, later: Callback | None = None) -> Any:
-        reply = self.client.execute_command(command[0].decode(), *command[1:])
-        return later(reply) if later else reply
+    def __init__(self, alias: str) -> None:
+        super().__init__(alias)
+        self._idle_by_node: defaultdict[str, list[RedisConnection]] = defaultdict(list)
 
-    def _check_health(self) -> None:
+    def primaries(self) -> list[Any]:
+        client = self.client
+        return [client.get_redis_connection(node) for node in client.get_primaries()]
+
+    def check_health(self) -> None:
+        # Before 7.2, redis-py forgets each node that times out, and can't recover from none.
+        self._client = None
         # Or the ledger's node would close the breaker, and a lost one open it, over and over.
         self.client.ping(target_nodes=redis.RedisCluster.PRIMARIES)
 
     def _connect(self) -> Any:
-        pools = self._pools()
-        own = self._settings(pools[0])
-        for name in ("host", "port", "db"):
-            own.pop(name, None)
-        nodes = [
-            redis.cluster.ClusterNode(
-                pool.connection_kwargs["host"], pool.connection_kwargs["port"]
-            )  # type: ignore[no-untyped-call]
-            for pool in pools
-        ]
-        tls = issubclass(pools[0].connection_class, redis.SSLConnection)
-        return redis.RedisCluster(startup_nodes=nodes, ssl=tls, require_full_coverage=False, **own)
+        return aliases.connect_to_cluster(self._alias)
+
+    def _route(self, key: bytes | str) -> tuple[Any, list[RedisConnection]]:
+        client = self.client
+        node = client.get_node_from_key(key)
+        return client.get_redis_connection(node).connection_pool, self._idle_by_node[node.name]
+
+    def _send(self, commands: Sequence[Command], later: Callback | None = None) -> list[Any]:
+        replies = [self.client.execute_command(name.decode(), *rest) for name, *rest in commands]
+        if later:
+            later(replies[0])
+        return replies
+
+
+def _take(idle: list[RedisConnection]) -> RedisConnection | None:
+    try:
+        return idle.pop()  # Not "if idle": another thread may take the last one.
+    except IndexError:
+        return None
 
 
 @cache
 def redis_client() -> RedisClient | None:
-    """The process's link to Redis, or None in embedded mode."""
-    if (name := config().CACHE) is None:
+    """The process's client, or None in embedded mode. It connects when it is first used."""
+    alias = config().CACHE
+    if alias is None or not aliases.is_redis(alias):
         return None
-    backend = caches[name]
-    if not isinstance(backend, RedisCache):
-        return None
-    alias = settings.CACHES[name]
-    return (ClusterClient if config().REDIS_CLUSTER else RedisClient)(backend, alias)
+    return (ClusterClient if config().REDIS_CLUSTER else RedisClient)(alias)
 
 
 on_reset(redis_client.cache_clear)

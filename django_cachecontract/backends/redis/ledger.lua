@@ -1,121 +1,65 @@
--- The ledger is one sorted set, in the order of delivery. It holds each name at its latest
--- invalidation, and after each delivery a *position*: a member that never occurs again.
---
--- An entry carries the position that its loader saw before the load. It is valid while that position
--- is in the ledger and none of its names comes later. Trimming, eviction, a flush and a restore all
--- remove the position along with whatever else they remove, so they can only cause misses.
+-- The ledger's operations, each of them atomic. ledger.py explains the data and why it is right.
+-- Numbers that are returned or sent must be whole in Lua 5.4 too, which Dragonfly runs.
 
-local ledger, state, marks = KEYS[1], KEYS[2], KEYS[3]
-local operation, position = ARGV[1], ARGV[2]
-local NAME, POSITION = 8, 12
+local index, old_index, log, state, outbox_ids = KEYS[1], KEYS[2], KEYS[3], KEYS[4], KEYS[5]
+local OWN_KEYS, WORD, POSITION, LOG_WORDS = 5, 8, 12, 32768
+local operation = ARGV[1]
 local time = redis.call('TIME')
-local now = time[1] * 1e6 + time[2]
+local now = time[1] * 1000000 + time[2]
 
-local function pieces(packed, width)
-  local found = {}
-  for i = 1, #packed, width do found[#found + 1] = packed:sub(i, i + width - 1) end
-  return found
-end
+local head = redis.call('HGET', index, 'head')
+if head and #head ~= POSITION then return redis.error_reply('WRONGTYPE Not a ledger') end
 
--- Lua can't unpack more than a few thousand values at once.
-local function in_chunks(command, key, values)
-  for i = 1, #values, 2000 do
-    redis.call(command, key, unpack(values, i, math.min(i + 1999, #values)))
-  end
-end
-
-local function words(text)
-  local found = {}
-  for word in text:gmatch('%S+') do found[#found + 1] = word end
-  return found
-end
-
-local function head()
-  local top = redis.call('ZRANGE', ledger, '-1', '-1', 'WITHSCORES')
-  if top[1] and (#top[1] ~= POSITION or not top[2]:match('^%d+$')) then error('WRONGTYPE ledger') end
-  return top[1], tonumber(top[2])
-end
-
--- Takes the head's score, and returns the new head.
-local function append(score, names, nonce, capacity)
-  score = (score or 0) + 2
-  local members, at = {}, string.format('%d', score - 1)
-  for i = 1, #names, NAME do
-    members[#members + 1] = at
-    members[#members + 1] = names:sub(i, i + NAME - 1)
-  end
-  members[#members + 1] = string.format('%d', score)
-  -- The time makes a repeated command yield a new position.
-  members[#members + 1] = nonce .. struct.pack('I4', now % 2 ^ 32)
-  in_chunks('ZADD', ledger, members)
-  redis.call('ZREMRANGEBYRANK', ledger, '0', string.format('%d', -capacity - 1))
-  return members[#members], score
-end
-
-local function keep_for_a_day()
-  for i = 1, 3 do redis.call('EXPIRE', KEYS[i], 86400) end
-end
-
--- The names after `position`: 0 if the ledger doesn't hold it, and 1 if there are too many.
-local function missed()
-  local since = redis.call('ZSCORE', ledger, position)
-  if not since then return 0 end
-  if redis.call('ZCOUNT', ledger, '(' .. since, '+inf') > 30000 then return 1 end
-  local names = {}
-  for _, member in ipairs(redis.call('ZRANGE', ledger, '(' .. since, '+inf', 'BYSCORE')) do
-    if #member == NAME then names[#names + 1] = member end
-  end
-  return table.concat(names)
-end
-
--- What a process at `position` needs to know. Takes the head and the names, if they are at hand.
-local function report(top, score, names)
-  if not top then top, score = head() end
-  names = names or (top == position and '' or missed())
+local function report()
   local progress = redis.call('HMGET', state, 'watermark', 'cursor', 'newest')
-  local watermark, cursor, newest = tonumber(progress[1]) or 0, progress[2] or '', progress[3] or ''
-  return {top or '', score or 0, names, now, watermark, cursor, newest}
+  return {head or '', now, tonumber(progress[1]) or 0, progress[2] or '', progress[3] or ''}
 end
 
-if operation == 'catch_up' then
-  return report()
+if operation == 'catch_up' then return report() end
+
+local function whole(number)
+  return string.format('%d', number)
 end
 
-if operation == 'deliver' then
-  local names, nonce, capacity, delivered = unpack(ARGV, 3)
-  local previous, score = head()
-  local top, new_score = append(score, names, nonce, capacity)
-  -- Marks spare the drain a second delivery, and show it when the database has lost a commit.
-  local waiting = redis.call('SCARD', marks)
-  if waiting < 20000 then in_chunks('SADD', marks, words(delivered)) end
-  -- Followers remember the newest, in case the database and Redis both lose it.
-  local newest = delivered:match('(%S+)$', -21)
-  if newest then redis.call('HSET', state, 'newest', newest) end
-  if not previous or waiting == 0 or redis.call('PTTL', state) == -1 then keep_for_a_day() end
-  return report(top, new_score, previous == position and names)
+local function offset_of(position)
+  return (struct.unpack('>I6', position))
+end
+
+-- Which of the packed dependency keys were invalidated after `position`. Nil if nobody knows.
+local function invalidated_since(position, packed)
+  if position == head then return {} end
+  if not head then return nil end
+  local fields, found = {position}, {}
+  for i = 1, #packed, WORD do fields[#fields + 1] = packed:sub(i, i + WORD - 1) end
+  local since = offset_of(position)
+  for _, each_index in ipairs({index, old_index}) do
+    local offsets = redis.call('HMGET', each_index, unpack(fields))
+    for i = 2, #fields do
+      if offsets[i] and not ((tonumber(offsets[i]) or math.huge) <= since) then
+        found[#found + 1] = fields[i]
+      end
+    end
+    if offsets[1] then return found end
+  end
 end
 
 -- KEYS continue with a lease for each entry, then the entries themselves. In a cluster those live in
 -- other slots, so the caller has read them, and passes each one's start with its time to live.
 -- It stops short of the last keys rather than hold Redis up with a huge reply.
 if operation == 'fetch' then
-  local count, owner, lease_ms, min_ttl = tonumber(ARGV[3]), ARGV[4], ARGV[5], tonumber(ARGV[6])
+  local count, owner, lease_ms, min_ttl = tonumber(ARGV[2]), ARGV[3], ARGV[4], tonumber(ARGV[5])
   local function is_valid(blob)
     if #blob < POSITION + 2 then return false end
     local size = struct.unpack('>I2', blob, POSITION + 1)
     if size > 2000 then return false end
-    local members = pieces(blob:sub(POSITION + 3, POSITION + 2 + size * NAME), NAME)
-    local scores = redis.call('ZMSCORE', ledger, blob:sub(1, POSITION), unpack(members))
-    local loaded = tonumber(scores[1])
-    for i = 2, #scores do
-      if loaded and scores[i] and tonumber(scores[i]) > loaded then return false end
-    end
-    return loaded ~= nil
+    local packed = blob:sub(POSITION + 3, POSITION + 2 + size * WORD)
+    local invalidated = invalidated_since(blob:sub(1, POSITION), packed)
+    return invalidated and #invalidated == 0
   end
   local reply, room = report(), 2 ^ 22
   for i = 1, count do
     if room < 0 then break end
-    local key, blob, ttl = KEYS[3 + count + i], ARGV[5 + 2 * i], tonumber(ARGV[6 + 2 * i])
+    local key, blob, ttl = KEYS[OWN_KEYS + count + i], ARGV[4 + 2 * i], tonumber(ARGV[5 + 2 * i])
     if key then
       blob = redis.pcall('GET', key)
       blob = type(blob) == 'string' and blob or ''
@@ -128,7 +72,7 @@ if operation == 'fetch' then
       reply[#reply + 1] = ttl
     else
       -- A Redis that is too full for a lease refuses it with an error, and the caller loads.
-      local lease, holder = KEYS[3 + i], owner
+      local lease, holder = KEYS[OWN_KEYS + i], owner
       if lease_ms ~= '0' and not redis.pcall('SET', lease, owner, 'NX', 'PX', lease_ms) then
         if redis.call('PTTL', lease) < 0 then -- Not a lease of ours: it would never end.
           redis.pcall('SET', lease, owner, 'PX', lease_ms)
@@ -145,51 +89,135 @@ end
 
 -- KEYS continue with the leases to release, then the entries to set.
 if operation == 'store' then
-  local leases, owner, refused = tonumber(ARGV[3]), ARGV[4], 0
-  for i = 1, #KEYS - 3 - leases do
-    local set = redis.pcall('SET', KEYS[3 + leases + i], ARGV[3 + 2 * i], 'PX', ARGV[4 + 2 * i])
-    if set.err then refused = refused + 1 end
+  local leases, owner, refused = tonumber(ARGV[2]), ARGV[3], 0
+  for i = 1, #KEYS - OWN_KEYS - leases do
+    local key, blob, ttl = KEYS[OWN_KEYS + leases + i], ARGV[2 + 2 * i], ARGV[3 + 2 * i]
+    if redis.pcall('SET', key, blob, 'PX', ttl).err then refused = refused + 1 end
   end
-  for i = 1, leases do
-    if redis.pcall('GET', KEYS[3 + i]) == owner then redis.call('DEL', KEYS[3 + i]) end
+  for i = OWN_KEYS + 1, OWN_KEYS + leases do
+    if redis.pcall('GET', KEYS[i]) == owner then redis.call('DEL', KEYS[i]) end
   end
   return refused
 end
 
+if operation == 'recheck' then
+  local position, reported, packed = unpack(ARGV, 2)
+  if not invalidated_since(reported, '') then return false end
+  local invalidated = invalidated_since(position, packed)
+  if invalidated then return table.concat(invalidated) end
+  -- A position from before both indexes has only been forgotten. Any other has been lost.
+  local start = redis.call('HGET', old_index, 'start') or redis.call('HGET', index, 'start')
+  return offset_of(position) <= (tonumber(start) or 0) and packed
+end
+
+-- Lua can't unpack more than a few thousand values at once.
+local function in_chunks(command, key, values)
+  for i = 1, #values, 2000 do
+    redis.call(command, key, unpack(values, i, math.min(i + 1999, #values)))
+  end
+end
+
+local function split(text)
+  local found = {}
+  for each in text:gmatch('%S+') do found[#found + 1] = each end
+  return found
+end
+
+local function keep_for_a_day()
+  for i = 1, OWN_KEYS do redis.call('EXPIRE', KEYS[i], '86400') end
+end
+
+-- The offset of the log's first word, when its last is at `offset`. ledger.py has this too.
+local function log_start(offset)
+  return math.max(0, math.floor(offset / LOG_WORDS) - 1) * LOG_WORDS
+end
+
+local function write_log(from, to, words)
+  local was, start = log_start(from), log_start(to)
+  if start >= from then
+    return redis.call('SET', log, words:sub((start - from) * WORD + 1))
+  elseif start > was then
+    redis.call('SET', log, redis.call('GETRANGE', log, whole((start - was) * WORD), '-1'))
+  end
+  -- Not APPEND: a log that was evicted comes back as zeros, with each new word in its right place.
+  redis.call('SETRANGE', log, whole((from - start) * WORD), words)
+end
+
+-- Invalidate the packed dependency keys, and move the head to a new position.
+local function append(packed, nonce, capacity)
+  local from = head and offset_of(head) or 0
+  local to = from + math.floor(#packed / WORD) + 1
+  local fields, offset = {}, whole(to)
+  local is_new = not head or redis.call('HLEN', index) >= tonumber(capacity)
+  if is_new then
+    redis.call('UNLINK', old_index)
+    if head then redis.call('RENAME', index, old_index) else redis.call('UNLINK', index) end
+    fields = {'start', whole(from)}
+  end
+  -- The time makes a command that is sent twice yield two positions.
+  head = struct.pack('>I6I6', to, (tonumber(nonce) + now) % 2 ^ 48)
+  local count = #fields
+  for i = 1, #packed, WORD do
+    fields[count + 1], fields[count + 2], count = packed:sub(i, i + WORD - 1), offset, count + 2
+  end
+  fields[count + 1], fields[count + 2], fields[count + 3], fields[count + 4] = head, offset, 'head', head
+  in_chunks('HSET', index, fields)
+  write_log(from, to, packed .. head:sub(-WORD))
+  if is_new or redis.call('PTTL', log) == -1 then keep_for_a_day() end
+end
+
+if operation == 'deliver' then
+  local packed, nonce, capacity, delivered = unpack(ARGV, 2)
+  append(packed, nonce, capacity)
+  -- These ids spare the drain a second delivery, and show it when the database has lost a commit.
+  local ids = split(delivered)
+  if #ids > 0 then
+    local waiting = redis.call('SCARD', outbox_ids)
+    if waiting < 20000 then in_chunks('SADD', outbox_ids, ids) end
+    -- Followers remember the newest, in case the database and Redis both lose it.
+    if redis.call('HSET', state, 'newest', ids[#ids]) == 1 or waiting == 0 then keep_for_a_day() end
+  end
+  return report()
+end
+
+local drain_lock = KEYS[OWN_KEYS + 1]
+
 if operation == 'begin_drain' then
-  local nonce, exclusive, restart = unpack(ARGV, 3)
-  if not redis.call('SET', KEYS[4], nonce, 'NX', 'PX', 1000) and exclusive == '1' then
-    if redis.call('PTTL', KEYS[4]) >= 0 then return false end
-    redis.call('DEL', KEYS[4])
+  local nonce, exclusive, restart = unpack(ARGV, 2)
+  if not redis.call('SET', drain_lock, nonce, 'NX', 'PX', '1000') and exclusive == '1' then
+    if redis.call('PTTL', drain_lock) >= 0 then return false end
+    redis.call('DEL', drain_lock)
   end
   local cursor = redis.call('HGET', state, 'cursor')
   -- With no cursor, nobody knows what the ledger has missed, so none of its positions may stand.
   if not cursor or not (cursor == 'new' or cursor:match('^%d+$')) or cursor == restart then
-    redis.call('DEL', ledger, state, marks)
+    redis.call('UNLINK', unpack(KEYS, 1, OWN_KEYS))
     redis.call('HSET', state, 'cursor', 'new')
+    head = false
   end
-  if not head() then append(0, '', nonce, 1) end
+  if not head then append('', nonce) end
   keep_for_a_day()
-  return {report(), redis.call('SMEMBERS', marks)}
+  return {report(), redis.call('SMEMBERS', outbox_ids)}
 end
 
 if operation == 'finish_drain' then
-  local nonce, capacity, from, to, watermark, names, unnumbered, settled, rewound = unpack(ARGV, 3)
-  if redis.pcall('GET', KEYS[4]) == nonce then redis.call('DEL', KEYS[4]) end
+  local position, nonce, capacity, from, to, watermark = unpack(ARGV, 2, 7)
+  local packed, unnumbered, settled, rewound = unpack(ARGV, 8)
+  if redis.pcall('GET', drain_lock) == nonce then redis.call('DEL', drain_lock) end
   -- Another drain got here first, or Redis has lost deliveries that this one counted on.
-  if redis.call('HGET', state, 'cursor') ~= from or not redis.call('ZSCORE', ledger, position) then
+  if redis.call('HGET', state, 'cursor') ~= from or not invalidated_since(position, '') then
     return 0
   end
-  if names ~= '' then append(select(2, head()), names, nonce, capacity) end
-  if rewound == '1' then redis.call('DEL', marks) end
+  if packed ~= '' then append(packed, nonce, capacity) end
+  if rewound == '1' then redis.call('DEL', outbox_ids) end
   local newest = redis.call('HGET', state, 'newest')
   if rewound == '1' or (newest and (' ' .. settled .. ' '):find(' ' .. newest .. ' ', 1, true)) then
     redis.call('HDEL', state, 'newest')
   end
-  in_chunks('SREM', marks, words(settled))
-  for _, mark in ipairs(words(unnumbered)) do
-    -- A new mark here is a commit that its writer didn't deliver.
-    if redis.call('SADD', marks, mark) == 1 then redis.call('HSET', state, 'newest', mark) end
+  in_chunks('SREM', outbox_ids, split(settled))
+  for _, id in ipairs(split(unnumbered)) do
+    -- An id that is new here is of a commit that its writer didn't deliver.
+    if redis.call('SADD', outbox_ids, id) == 1 then redis.call('HSET', state, 'newest', id) end
   end
   redis.call('HSET', state, 'cursor', to)
   local published = tonumber(redis.call('HGET', state, 'watermark')) or 0

@@ -1,36 +1,76 @@
-"""One database's share of Redis: its ledger, leases and entries. ``ledger.lua`` has the rules."""
+"""The ledger: one database's recent invalidations in Redis, in the order of their delivery.
+
+Each delivery appends its dependency keys, and ends at a new *position*: an offset, which counts
+8-byte words, and a random number. A position never occurs again, even after Redis is restored from
+a snapshot, so it stands for the whole history up to it. The latest position is the *head*.
+
+An entry carries the position that its loader saw before the load. The rule:
+
+    It is valid while that position is in the ledger and none of its dependency keys comes later.
+
+A write commits before it is delivered. So if it was delivered by that position, the load saw it,
+and if it was delivered later, the rule finds it. That holds while *the ledger never has a position
+without everything that came after it*. The same history is kept in two forms, and each ensures it:
+
+* The **index** answers "has this key been invalidated since?". It is a hash from each dependency
+  key and each position to its latest offset, and holds the head. Redis keeps or loses a hash whole.
+  When full it becomes the old index, and the one before is dropped. The old index is consulted
+  only together with the current one, and is deleted if that is lost.
+* The **log** answers "what have I missed?". It is a string of the latest words: each delivery's
+  keys, then the end of its position. Processes read it with GETRANGE, which only copies bytes, and
+  believe a stretch only if it starts with their own position and ends with the head. Its front is
+  cut off as it grows. A process that it no longer reaches asks the index instead.
+
+So eviction, a flush, a restore or garbage can only cause misses. They can also lose deliveries,
+and ``freshness.drain`` bounds how long that lasts. ``ledger.lua`` has the operations.
+"""
 
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from importlib.resources import files
-from math import ceil
+from math import ceil, inf
 from typing import Any, NamedTuple, Protocol
 
 from redis.exceptions import ResponseError
 
 from ... import clock
 from ...conf import config
-from ...planning.dependency_keys import DEPENDENCY_KEY_BYTES
+from ...planning.dependency_keys import DEPENDENCY_KEY_BYTES as WORD
 from .breaker import RedisUnavailable
 from .client import RedisClient, Script
+from .connection import Command
 
 _SCRIPT = Script((files(__package__) / "ledger.lua").read_bytes())
 
+#: Of entries and of the ledger. Releases with different formats share no key in Redis, and
+#: invalidate for each other through the outbox.
+FORMAT = "2"
+POSITION_BYTES = 12
+#: The log holds at least this many words, and no process reads more to catch up. As in the script.
+LOG_WORDS = 32_768
+#: This much of the log is asked for along with a script, before anyone knows how much is new.
+FIRST_READ_BYTES = 2**16
 #: Other clients wait while the script runs, so it gets this many bytes at a time.
 MAX_STORED_AT_ONCE = 2**22
-#: As much of an entry as the script reads: its position, its count and its names.
+#: As much of an entry as the script reads: its position, its count and its dependency keys.
 LONGEST_HEADER = 2**14
+
+#: A valid entry and its milliseconds left, or its lease's owner and whether it was invalidated.
+Found = tuple[bytes | int, int]
+
+split_keys: Callable[[bytes], list[bytes]] = re.compile(b".{%d}" % WORD, re.DOTALL).findall
 
 
 class Report(NamedTuple):
     """The ledger's answer to "what have I missed?"."""
 
+    #: The log's words since the caller's position. None if the log doesn't have them.
+    news: bytes | None
+    #: The head. Empty if there is no ledger.
     position: bytes
-    score: int
-    #: The names since the caller's position, or GAP, or 1 if there are too many to send.
-    names: bytes | int
     #: Both in microseconds, on Redis's clock.
     now: int
     watermark: int
@@ -44,19 +84,20 @@ class Report(NamedTuple):
 
     @property
     def watermark_age(self) -> float:
-        """Seconds. A watermark from the future was stamped by another server's clock."""
-        return (self.now - self.watermark) / 1e6 if 0 < self.watermark <= self.now else float("inf")
+        """Seconds. A watermark from the future was set by another server's clock."""
+        return (self.now - self.watermark) / 1e6 if 0 < self.watermark <= self.now else inf
 
 
-GAP = 0
+_REPORTED = len(Report._fields) - 1
 
 
 class DrainStart(NamedTuple):
     report: Report
     outbox_ids: set[int]
-    nonce: bytes
-    #: Just before the request, on this process's clock.
+    nonce: int
+    #: This process's clock and ``RedisClient.reconnections``, just before the request.
     time: float
+    reconnections: int
 
 
 class DrainedPage(Protocol):
@@ -69,92 +110,103 @@ class DrainedPage(Protocol):
     settled: list[int]
 
 
-def split_keys(packed: bytes) -> list[bytes]:
-    return [
-        packed[i : i + DEPENDENCY_KEY_BYTES] for i in range(0, len(packed), DEPENDENCY_KEY_BYTES)
-    ]
-
-
 def new_owner() -> int:
-    """A name for a lease's holder: a number that Lua holds exactly, and never 0."""
+    """A random number that Lua holds exactly, and never 0. It identifies a lease's holder."""
     return int.from_bytes(os.urandom(6)) + 1
 
 
-def _words(outbox_ids: Iterable[int]) -> str:
+def offset_of(position: bytes) -> int:
+    return int.from_bytes(position[:6])
+
+
+def parse_outbox_id(text: bytes) -> int:
+    """Garbage gives 0, which matches no row, and so is taken for a restored database."""
+    return int(text) if text.removeprefix(b"-").isdigit() and len(text) < 21 else 0
+
+
+def _log_start(offset: int) -> int:
+    """The offset of the log's first word, when its last is at ``offset``. As in the script."""
+    return max(0, offset // LOG_WORDS - 1) * LOG_WORDS
+
+
+def _between(position: bytes, head: bytes, stretch: bytes) -> bytes | None:
+    """The words after ``position`` up to ``head``, if this stretch of the log has both."""
+    end = (offset_of(head) - offset_of(position) + 1) * WORD
+    if stretch[:WORD] == position[-WORD:] and stretch[end - WORD : end] == head[-WORD:]:
+        return stretch[WORD:end] or None
+    return None
+
+
+def _spaced(outbox_ids: Iterable[int]) -> str:
     return " ".join(map(str, outbox_ids))
 
 
 class Ledger:
-    def __init__(self, link: RedisClient, identity: str) -> None:
-        self.redis = link
+    """One database's share of Redis: its ledger, its leases and its entries."""
+
+    def __init__(self, redis: RedisClient, identity: str) -> None:
+        self.redis = redis
         self.identity = identity
         #: Entries spread over a cluster. All else shares the slot that the braces choose.
-        self.entry_prefix = f"{link.key_prefix}cc:{identity}:".encode()
-        self.slot_prefix = f"{link.key_prefix}cc:{{{identity}}}:".encode()
-        self._keys = [self.slot_prefix + name for name in (b"ledger", b"state", b"marks")]
-        self._drain_keys = [*self._keys, self.slot_prefix + b"drain"]
-        self._reconnections = link.reconnections
+        self.entry_prefix = f"{redis.key_prefix}cc:{identity}:".encode()
+        self.slot_prefix = f"{redis.key_prefix}cc:{{{identity}}}:".encode()
+        names = ("ledger", "old-ledger", "log", "state", "outbox-ids", "drain")
+        self._drain_keys = [self.slot_prefix + f"{FORMAT}:{name}".encode() for name in names]
+        self._keys = self._drain_keys[:-1]
+        self._index, _, self._log, *_ = self._keys
 
-    def _run(self, keys: list[bytes], *args: Any) -> Any:
-        return self._call(self.redis.run, _SCRIPT, keys, args)
-
-    def _call(self, send: Callable[..., Any], *args: Any) -> Any:
-        try:
-            return send(*args)
-        except RedisUnavailable as error:
-            if isinstance(error.__cause__, ResponseError) and "WRONGTYPE" in str(error.__cause__):
-                self.redis.breaker.close()  # Something else used our keys.
-                self.redis.breaker.call(self.redis.client.delete, *self._keys)
-            raise
-
-    def _report(self, position: bytes, reply: Sequence[Any]) -> Report:
-        report = Report(*reply)
-        if not position or self._reconnections == self.redis.reconnections:
-            return report
-        # A promoted replica or a restarted server may hold our position and lack what came next.
-        self._reconnections = self.redis.reconnections
-        return report._replace(names=GAP)
-
-    def catch_up(self, position: bytes) -> Report:
-        return self._report(position, self._run(self._keys, b"catch_up", position))
+    def catch_up(self, position: bytes = b"") -> Report:
+        return self._run_from(position, self._keys, (b"catch_up",))[0]
 
     async def try_catching_up(self, position: bytes) -> Report | None:
-        reply = await self.redis.try_on_loop(_SCRIPT, self._keys, (b"catch_up", position))
-        return self._report(position, reply) if reply else None
+        """``catch_up()`` on the event loop. None if it takes more than one quick round trip."""
+        first_read = self._first_read(position)
+        replies = await self.redis.try_on_loop(_SCRIPT, self._keys, (b"catch_up",), first_read)
+        if replies is None:
+            return None
+        reply, stretch = replies
+        news = b"" if reply[0] == position else _between(position, reply[0], stretch)
+        return None if news is None else Report(news, *reply)
 
     def ends_at(self, position: bytes) -> bool:
         """Whether there is nothing to catch up on. Quicker than asking the script."""
-        newest = self._call(self.redis.ask, b"ZRANGE", self._keys[0], b"-1", b"-1")
-        return bool(newest == [position] and self._reconnections == self.redis.reconnections)
+        return bool(self._call(self.redis.ask, b"HGET", self._index, b"head") == position)
+
+    def recheck(self, position: bytes, head: bytes, keys: Iterable[bytes]) -> set[bytes] | None:
+        """Those of the keys that may have been invalidated between the two positions.
+
+        None if Redis has lost some of that history.
+        """
+        reply = head and self._run(self._keys, b"recheck", position, head, b"".join(keys))
+        return set(split_keys(reply)) if head and reply is not None else None
 
     def deliver(
-        self, position: bytes, names: Collection[bytes], outbox_ids: Iterable[int]
+        self, position: bytes, keys: Collection[bytes], outbox_ids: Iterable[int]
     ) -> Report:
-        arguments = (b"".join(names), os.urandom(8), config().LEDGER_SIZE, _words(outbox_ids))
-        return self._report(position, self._run(self._keys, b"deliver", position, *arguments))
+        args = (b"deliver", b"".join(keys), new_owner(), config().LEDGER_SIZE, _spaced(outbox_ids))
+        return self._run_from(position, self._keys, args)[0]
 
     def fetch(
         self, position: bytes, keys: Sequence[bytes], owner: int, lease: float, min_ttl: float
-    ) -> tuple[Report, list[tuple[bytes | int, int]]]:
-        """For each key: a valid entry and its milliseconds left, or its lease's owner and whether
-        an invalid entry was there. An entry with under ``min_ttl`` seconds left counts as missing.
+    ) -> tuple[Report, list[Found]]:
+        """Look up entries, and lease those that are missing or have under ``min_ttl`` seconds left.
+
         Once the entries come to a few megabytes, the remaining keys are left out.
         """
         script_keys = [*self._keys, *map(self._lease, keys)]
-        args = [b"fetch", position, len(keys), owner, ceil(lease * 1000), int(min_ttl * 1000)]
+        args = [b"fetch", len(keys), owner, ceil(lease * 1000), int(min_ttl * 1000)]
         if self.redis.has_one_slot:
-            script_keys += keys
+            report, reply = self._run_from(position, [*script_keys, *keys], args)
+            blobs = reply[_REPORTED::2]
         else:
-            replies = self._pipeline([(verb, key) for key in keys for verb in ("GET", "PTTL")])
-            replies = [reply if isinstance(reply, bytes | int) else b"" for reply in replies]
-            args += [r[:LONGEST_HEADER] if isinstance(r, bytes) else r for r in replies]
-        reply = self._run(script_keys, *args)
-        found = reply[7::2]
-        if not self.redis.has_one_slot:
-            found = [
-                replies[2 * i] if type(each) is bytes else each for i, each in enumerate(found)
-            ]
-        return self._report(position, reply[:7]), list(zip(found, reply[8::2], strict=True))
+            commands = [(verb, key) for key in keys for verb in ("GET", "PTTL")]
+            read = self.redis.pipeline(commands, strict=False)
+            read = [each if isinstance(each, bytes | int) else b"" for each in read]
+            args += [each[:LONGEST_HEADER] if isinstance(each, bytes) else each for each in read]
+            report, reply = self._run_from(position, script_keys, args)
+            headers = enumerate(reply[_REPORTED::2])
+            blobs = [read[2 * i] if isinstance(each, bytes) else each for i, each in headers]
+        return report, list(zip(blobs, reply[_REPORTED + 1 :: 2], strict=True))
 
     def store(
         self,
@@ -180,7 +232,7 @@ class Ledger:
         note_failures: Callable[[int], None],
     ) -> None:
         script_keys = [*self._keys, *map(self._lease, leased)]
-        args: list[Any] = [b"store", b"", len(leased), owner]
+        args: list[Any] = [b"store", len(leased), owner]
         count = len(entries)
 
         def finish(refused: int | None) -> None:
@@ -192,9 +244,8 @@ class Ledger:
                     script_keys.append(key)
                     args += (blob, lifetime)
             else:
-                replies = self._pipeline(
-                    [("SET", key, blob, "PX", ms) for key, blob, ms in entries]
-                )
+                commands = [("SET", key, blob, "PX", ms) for key, blob, ms in entries]
+                replies = self.redis.pipeline(commands, strict=False)
                 finish(sum(isinstance(reply, Exception) for reply in replies))
             self.redis.run(_SCRIPT, script_keys, args, finish)
         except RedisUnavailable:
@@ -202,19 +253,15 @@ class Ledger:
 
     def begin_drain(self, *, exclusive: bool, restart: int | None = None) -> DrainStart | None:
         """None if ``exclusive`` and another drain is running. At cursor ``restart``, start anew."""
-        nonce, time = os.urandom(8), clock.now()
+        nonce, time, reconnections = new_owner(), clock.now(), self.redis.reconnections
         args = (nonce, int(exclusive), "" if restart is None else restart)
-        reply = self._run(self._drain_keys, b"begin_drain", b"", *args)
+        reply = self._run(self._drain_keys, b"begin_drain", *args)
         if not reply:
             return None
-        # A mark that isn't a number matches no row, so the drain starts the set afresh.
-        outbox_ids = {
-            int(outbox_id) if outbox_id.removeprefix(b"-").isdigit() and len(outbox_id) < 21 else 0
-            for outbox_id in reply[1]
-        }
-        return DrainStart(Report(*reply[0]), outbox_ids, nonce, time)
+        outbox_ids = set(map(parse_outbox_id, reply[1]))
+        return DrainStart(Report(None, *reply[0]), outbox_ids, nonce, time, reconnections)
 
-    def finish_drain(self, start: DrainStart, page: DrainedPage, names: Collection[bytes]) -> bool:
+    def finish_drain(self, start: DrainStart, page: DrainedPage, keys: Collection[bytes]) -> bool:
         """Deliver the page, and publish the watermark if it was the last. False if overtaken."""
         before = start.report
         return bool(
@@ -222,7 +269,7 @@ class Ledger:
                 self._drain_keys,
                 *(b"finish_drain", before.position, start.nonce, config().LEDGER_SIZE),
                 *(before.raw_cursor, page.cursor, before.now if page.complete else ""),
-                *(b"".join(names), _words(page.unnumbered), _words(page.settled)),
+                *(b"".join(keys), _spaced(page.unnumbered), _spaced(page.settled)),
                 int(page.rewound),
             )
         )
@@ -230,11 +277,47 @@ class Ledger:
     def _lease(self, key: bytes) -> bytes:
         return self.slot_prefix + key[-32:]
 
-    def _pipeline(self, commands: list[tuple[Any, ...]]) -> list[Any]:
-        def run() -> list[Any]:
-            pipeline = self.redis.client.pipeline()
-            for command in commands:
-                pipeline.execute_command(*command)
-            return list(pipeline.execute(raise_on_error=False))
+    def _run(self, keys: list[bytes], *args: Any) -> Any:
+        return self._call(self.redis.run, _SCRIPT, keys, args)
 
-        return self.redis.breaker.call(run)
+    def _run_from(
+        self, position: bytes, keys: list[bytes], args: Sequence[Any]
+    ) -> tuple[Report, list[Any]]:
+        """Run an operation that reports, and read the log from ``position`` in the same trip."""
+        # In a cluster the read would be a trip of its own, so it waits until there is news.
+        if position and self.redis.has_one_slot:
+            first_read = self._first_read(position)
+            reply, stretch = self._call(self.redis.run, _SCRIPT, keys, args, None, first_read)
+        else:
+            reply, stretch = self._run(keys, *args), b""
+        news = b"" if reply[0] == position else self._news(position, reply[0], stretch)
+        return Report(news, *reply[:_REPORTED]), reply
+
+    def _news(self, position: bytes, head: bytes, stretch: bytes) -> bytes | None:
+        since, until = offset_of(position), offset_of(head)
+        if not 0 < since < until < since + LOG_WORDS:
+            return None
+        news = _between(position, head, stretch)
+        # The first read may have been too short, and the log's front may be cut off at any time.
+        for start in (_log_start(until), _log_start(until) + LOG_WORDS):
+            if news is None and start < since:
+                command = self._read(since - start, (until - since + 1) * WORD)
+                news = _between(position, head, self._call(self.redis.ask, *command))
+        return news
+
+    def _first_read(self, position: bytes) -> Command:
+        offset = offset_of(position)
+        return self._read(offset - _log_start(offset), FIRST_READ_BYTES)
+
+    def _read(self, nth_word: int, size: int) -> Command:
+        first = (nth_word - 1) * WORD
+        return b"GETRANGE", self._log, first, first + size - 1
+
+    def _call(self, send: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return send(*args)
+        except RedisUnavailable as error:
+            if isinstance(error.__cause__, ResponseError) and "WRONGTYPE" in str(error.__cause__):
+                self.redis.breaker.close()  # Something else used our keys.
+                self.redis.ask(b"UNLINK", *self._keys)
+            raise

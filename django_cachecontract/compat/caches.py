@@ -1,0 +1,16 @@
+"""Reaches redis-py through a cache alias."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from django.core.cache import caches
+from django.core.cache.backends.redis import RedisCache
+
+
+def primary_client(alias: str, url: str) -> Any:
+    """The redis-py client that the alias's backend makes for its first server, at ``url``."""
+    backend: Any = caches[alias]
+    if isinstance(backend, RedisCache):
+        return backend._cache.get_client(write=True)  # type: ignore[attr-defined]
+    return backend.client.connection_factory.connect(url)
