@@ -41,8 +41,8 @@ def forget_entries():
 def test_any_subset_of_keys_is_evicted(stack):
     """Each round has a ticket whose write was delivered, and one whose write wasn't."""
     writer, cold, client = stack.process(), stack.process(), stack.redis.client()
-    kinds = ["ledger", "state", "marks"]
-    for evicted in [each for size in (1, 2, 3) for each in combinations(kinds, size)]:
+    kinds = ["ledger", "log", "state", "outbox-ids"]
+    for evicted in [each for size in (1, 2, 3, 4) for each in combinations(kinds, size)]:
         tickets = delivered, undelivered = new_ticket(), new_ticket()
         for ticket in tickets:
             warm_on_redis(ticket, "brief")
@@ -78,14 +78,22 @@ def test_a_real_eviction_policy_under_memory_pressure(stack):
 GARBAGE = {
     "text": lambda client, key: client.set(key, b"\xff" * 40),
     "list": lambda client, key: (client.delete(key), client.rpush(key, "x")),
-    "stray member": lambda client, key: (
-        client.type(key) == b"zset" and client.zadd(key, {"x": 9e9})
+    "a short head": lambda client, key: (
+        client.type(key) == b"hash" and client.hset(key, "head", "x")
     ),
+    "a head from nowhere": lambda client, key: (
+        client.type(key) == b"hash" and client.hset(key, "head", b"\xff" * 12)
+    ),
+    "words in the index": lambda client, key: (
+        key.endswith(b"ledger")
+        and client.hset(key, mapping=dict.fromkeys(client.hkeys(key), "nan"))
+    ),
+    "a longer log": lambda client, key: key.endswith(b":log") and client.append(key, "x" * 21),
     "huge numbers": lambda client, key: (
         client.type(key) == b"hash" and client.hset(key, mapping=dict.fromkeys(FIELDS, "9" * 30)),
         client.type(key) == b"set" and client.sadd(key, "9" * 20),
     ),
-    "huge mark": lambda client, key: (
+    "huge outbox id": lambda client, key: (
         client.type(key) == b"set" and client.sadd(key, "9" * 20, "--1")
     ),
     "words": lambda client, key: (
@@ -100,7 +108,7 @@ FIELDS = ["cursor", "watermark", "newest"]
 def test_garbage_under_our_keys(stack, garbage):
     ticket, client = new_ticket(), stack.redis.client()
     warm_on_redis(ticket, "brief")
-    write_and_deliver(new_ticket(), "leaves a mark")
+    write_and_deliver(new_ticket(), "leaves an outbox id")
     write_without_delivery(ticket, "new")
 
     for key in client.keys():  # noqa: SIM118

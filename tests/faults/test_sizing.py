@@ -5,6 +5,7 @@ import os
 import pytest
 
 from django_cachecontract import tallies, tenant
+from django_cachecontract.conf import config
 from django_cachecontract.freshness.database import open_database
 from tests.harness.topologies import documented
 from tests.load.shapes import SHAPES
@@ -27,13 +28,14 @@ def test_entries(stack, spare, shape):
     stored = tallies.of(label).as_counter() - before
     usages = sorted(map(client.memory_usage, client.keys(f"*:{label}:*")))[-len(keys) :]
     expected = predicted(entries=len(keys), stored_bytes=stored["stored_bytes"] / stored["stored"])
+    expected -= predicted()
     assert sum(usages) <= expected <= 1.6 * sum(usages)
 
 
 def test_the_ledger(stack, spare):
     ledger, client = open_database("default")[0].follower.ledger, stack.redis.client()
-    for _ in range(4):
+    size, usages = config().LEDGER_SIZE, []
+    for _ in range(2 * size // 5000 + 1):
         ledger.deliver(b"", [os.urandom(8) for _ in range(5000)], [])
-    [key] = client.keys("*:ledger")
-    usage = client.memory_usage(key, samples=0)
-    assert usage <= predicted(LEDGER_SIZE=client.zcard(key)) <= 1.6 * usage
+        usages.append(sum(map(client.memory_usage, client.keys("cc:{*"))))
+    assert max(usages) <= predicted(LEDGER_SIZE=size) <= 1.6 * max(usages)

@@ -111,16 +111,15 @@ def test_large_values_cross_a_few_megabytes_at_a_time(stack, product):
     pks = [ProductFactory(shop=product.shop, description=text).pk for _ in range(20)]
     sizes, exchange = [], RedisConnection.exchange
 
-    def measured(line, command, later):
-        reply = exchange(line, command, later)
-        sizes.append(
-            sum(
-                len(part)
-                for part in [*command, *(reply if type(reply) is list else ())]
-                if type(part) is bytes
-            )
-        )
-        return reply
+    def size_of(part):
+        if isinstance(part, list | tuple):
+            return sum(map(size_of, part))
+        return len(part) if isinstance(part, bytes) else 0
+
+    def measured(connection, commands, later):
+        replies = exchange(connection, commands, later)
+        sizes.append(size_of([commands, replies]))
+        return replies
 
     with tenant(product.shop_id), mock.patch.object(RedisConnection, "exchange", measured):
         for tier in ("miss", "redis"):
@@ -136,6 +135,6 @@ def test_large_entries_can_all_be_looked_up_for_upkeep(stack, product):
     pks = [ProductFactory(shop=product.shop, description="x" * 500_000).pk for _ in range(20)]
     with tenant(product.shop_id):
         Product.cached.by_id.get_many(pks)
-        access, _ = Product.cached.by_id.access()
-    keys = [access.redis_key((pk,)) for pk in pks]
-    assert list(keyspace.valid_entries(access.follower, keys)) == keys
+        cache, _ = Product.cached.by_id.open()
+    keys = [cache.redis_key((pk,)) for pk in pks]
+    assert list(keyspace.valid_entries(cache.follower, keys)) == keys
