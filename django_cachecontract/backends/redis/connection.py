@@ -32,7 +32,7 @@ class RedisConnection:
 
         With ``later``, send one command and don't wait. The next exchange passes its reply on.
         """
-        self._send(commands)
+        self.send(commands)
         if self._owed:
             self._pass_on(self._read())
         if later:
@@ -42,7 +42,7 @@ class RedisConnection:
 
     async def aexchange(self, commands: Sequence[Command], timeout: float) -> list[Any]:
         """``exchange()``, without blocking the event loop."""
-        self._send(commands)
+        self.send(commands)
         if self._owed:
             self._pass_on(await self._aread(timeout))
         return _checked([await self._aread(timeout) for _ in commands])
@@ -58,7 +58,7 @@ class RedisConnection:
         self._connection.disconnect()
         self._pass_on(None)
 
-    def _send(self, commands: Sequence[Command]) -> None:
+    def send(self, commands: Sequence[Command]) -> None:
         packed = b"".join(map(pack_command, commands))
         self._connection.send_packed_command([packed], check_health=False)
 
