@@ -329,6 +329,9 @@ class _NoteTaker:
         self._notes.parts.append(Part(node, sql, isinstance(node, RawSQL | ExtraWhere)))
         if isinstance(node, Col):
             select.mentions.append(Mention(node.alias, node.target, self._clause, sql))
+        elif isinstance(node, ColPairs):  # It writes its columns out without asking us.
+            for col in node.get_cols():
+                self._note(col, col.as_sql(self, self._notes)[0])
         elif isinstance(node, Aggregate):
             select.orders_by_computed |= self._clause is Clause.ORDER
         elif isinstance(node, Ref):  # It names a selected expression, without repeating it.

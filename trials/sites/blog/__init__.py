@@ -1,0 +1,1 @@
+"""A small, ordinary Wagtail app. Wagtail ships no page types of its own."""
