@@ -12,11 +12,8 @@ import django
 from django.core.management import call_command
 from django.db import connection
 
-#: What differs between two responses of one uncached site.
-_VOLATILE = re.compile(
-    r"""(?:csrfmiddlewaretoken"? value=|nonce=|"CSRF_TOKEN": |csrf-token=)"?[\w+/=-]+"""
-    r"|\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d+"
-)
+#: What differs between two runs of one uncached site: CSRF tokens, and the times of the writes.
+_VOLATILE = re.compile(r"(?<=value=)\w{64}|\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d+")
 _IS_SELECT = re.compile(r"[\s(]*SELECT\b").match
 
 
@@ -42,7 +39,7 @@ def main(name, action):
     os.environ["DJANGO_SETTINGS_MODULE"] = f"trials.sites.{name}_settings"
     django.setup()
     site = import_module(f"trials.sites.{name}_site")
-    call_command("migrate", run_syncdb=True, verbosity=0)
+    call_command("migrate", verbosity=0)
     with site.writing():
         if action == "build":
             return site.build()

@@ -74,7 +74,9 @@ def plan_query(
         steps = planner.steps(dict(zip(graph.tables, reads, strict=True)))
         unwatched = planner.unwatched
     if hidden_sql:
-        for name in tables_read(traced.sql) - Counter(read.table for read in reads):
+        for name in tables_read(traced.sql, connection.vendor) - Counter(
+            read.table for read in reads
+        ):
             reads.append(TableRead(tables()[name].model, name, None, {}))
             if whole := _watch_on(watches, reads[-1], ()):
                 steps.append(Step(None, ByParams(whole)))

@@ -15,17 +15,13 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from ..contracts.keys import AnyField, stored_as
 from .dependency_keys import canonical
+from .lexer import paths, tokens_of
 
 _ONE_SPELLING = {"BooleanField", "DateField", "IntegerField", "UUIDField"}
 _TEXT = {"CharField", "TextField", "SlugField"}
 #: How Django sends these to a database that has no type for them.
 _AS_TEXT = {"DateField": re.compile(r"\d{4}-\d\d-\d\d"), "UUIDField": re.compile("[0-9a-f]{32}")}
-_IDENTIFIER = r"""(?:"[^"]+"|`[^`]+`|[\w$]+)"""
 _DJANGOS_ALIAS = re.compile(r"[a-z]{1,2}\d+")
-_PATH = re.compile(
-    rf"(?:\b(?P<keyword>FROM|JOIN|AS)\b\s*)?(?P<path>{_IDENTIFIER}(?:\s*\.\s*{_IDENTIFIER})*)",
-    re.IGNORECASE,
-)
 
 
 def table_name(db_table: str) -> str:
@@ -95,17 +91,17 @@ def _tables(model_count: int) -> dict[str, Table]:
     return found
 
 
-def tables_read(sql: str) -> Counter[str]:
-    """How many times a query reads from each model's table."""
+def tables_read(sql: str, vendor: str = "postgresql") -> Counter[str]:
+    """How many times a query may read from each model's table."""
     known = tables()
+    tokens = tokens_of(sql, vendor)
+    if sql.strip() and not tokens:
+        return Counter(known.keys())  # A quote never ends, so there is no telling.
     found: Counter[str] = Counter()
-    for match in _PATH.finditer(sql):
-        keyword = (match["keyword"] or "").upper()
-        qualifier = table_name(match["path"].rpartition(".")[0])
+    for before, (*qualifiers, name) in paths(tokens):
         # A name after AS is an alias, and one after a table or Django's alias for it is a column.
-        is_column = qualifier in known or _DJANGOS_ALIAS.fullmatch(qualifier)
-        is_table = keyword in ("FROM", "JOIN") or not (keyword or is_column)
-        if is_table and (name := table_name(match["path"])) in known:
+        is_column = any(q in known or _DJANGOS_ALIAS.fullmatch(q) for q in qualifiers[-1:])
+        if name in known and (before in ("FROM", "JOIN") or not (before == "AS" or is_column)):
             found[name] += 1
     return found
 

@@ -108,11 +108,11 @@ def watches_of(
     """The watches that serve any query of the model's own table, so that none lists its own."""
     model = model._meta.concrete_model or model
     fields = model._meta.local_concrete_fields
-    references = [field for field in fields if field.is_relation or field == tenant_field]
+    references = [field for field in fields if field.is_relation or field is tenant_field]
     keys = [(), *unique_keys(model), *((f,) for f in [*references, *generic_id_fields(model)])]
     table, reads = table_name(model._meta.db_table), (BY_COLUMN, *sorted(map(column_name, fields)))
     return frozenset(
-        Watch(table, tuple(map(column_name, sorted(key, key=lambda f: f != tenant_field))), reads)
+        Watch(table, tuple(map(column_name, sorted(key, key=lambda f: f is not tenant_field))), reads)
         for key in keys
         if all(one_spelling(field) and not field.generated for field in key)
     )
