@@ -13,7 +13,7 @@ from django.core.management import call_command
 from django.db import connection
 
 #: What differs between two runs of one uncached site: CSRF tokens, and the times of the writes.
-_VOLATILE = re.compile(r"(?<=value=)\w{64}|\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d+")
+_VOLATILE = re.compile(r"value=.?\w{64}|\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d+")
 _IS_SELECT = re.compile(r"[\s(]*SELECT\b").match
 
 

@@ -112,7 +112,9 @@ def watches_of(
     keys = [(), *unique_keys(model), *((f,) for f in [*references, *generic_id_fields(model)])]
     table, reads = table_name(model._meta.db_table), (BY_COLUMN, *sorted(map(column_name, fields)))
     return frozenset(
-        Watch(table, tuple(map(column_name, sorted(key, key=lambda f: f is not tenant_field))), reads)
+        Watch(
+            table, tuple(map(column_name, sorted(key, key=lambda f: f is not tenant_field))), reads
+        )
         for key in keys
         if all(one_spelling(field) and not field.generated for field in key)
     )

@@ -42,7 +42,7 @@ def pages():
 
 
 def guarded_pages():
-    return [f"/admin/api/main/pages/?child_of={Index.objects.get(slug=OURS).pk}"]
+    return [f"/admin/pages/{_post(OURS, 1).pk}/view_draft/"]
 
 
 def _reader():
