@@ -13,10 +13,10 @@ from django.conf import settings
 from django.http import HttpRequest, HttpResponseBase
 from django.utils.module_loading import import_string
 
-from . import lifecycle
+from . import lifecycle, queries
 from .compat import pages
 from .conf import config
-from .context import LazyTenant, Scope, current_scope, current_tenant
+from .context import LazyTenant, Scope, current_scope, current_tenant, query_block
 from .http import responses
 from .http.usage import Usage
 
@@ -69,6 +69,7 @@ def _includes_ours(paths: tuple[str, ...]) -> bool:
 
 @cache  # Tests that change INSTALLED_APPS make apps ready again.
 def ready() -> None:
+    queries.ready()
     pages.veto_page_cache(responses.forbids_page_cache)
     pages.around_all_middleware(_begin_visit, responses.review)
 
@@ -81,23 +82,26 @@ def _begin_visit(request: HttpRequest) -> AbstractContextManager[object]:
 class _Visit:
     """A request's scope, for the length of a ``with`` block. An inner one joins the outer."""
 
-    __slots__ = ("_is_first", "_token", "scope", "usage")
+    __slots__ = ("_block", "_is_first", "_tokens", "scope", "usage")
 
     def __init__(self, request: HttpRequest) -> None:
         parent, usage = current_scope.get(), Usage.of(request)
         if parent and usage and parent.request is request:
             self.scope, self.usage, self._is_first = parent, usage, False
+            self._block = query_block.get()
         else:
             self.usage, self._is_first = Usage(request, parent.observer if parent else None), True
             self.scope = Scope(parent, request, self.usage)
             self.scope.user = None  # Not that of a scope around the request, as in a test.
+            self._block = queries.block_for(request, self.scope)
 
     def __enter__(self) -> _Visit:
-        self._token = current_scope.set(self.scope)
+        self._tokens = current_scope.set(self.scope), query_block.set(self._block)
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        current_scope.reset(self._token)
+        query_block.reset(self._tokens[1])
+        current_scope.reset(self._tokens[0])
         if self._is_first:
             self.usage.has_left = True
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import cache, partial, wraps
 from typing import Any
@@ -18,7 +18,7 @@ Wrapper = Callable[["Select", Callable[[], Any]], Any]
 
 _wrappers: tuple[Wrapper, ...] = ()
 #: Is offered the next SELECT ahead of the wrappers. It returns the rows, or None to decline.
-answer_next_select: ContextVar[Callable[[Select], list[Row] | None] | None] = ContextVar(
+answer_next_select: ContextVar[Callable[[Select], Sequence[Row] | None] | None] = ContextVar(
     "cachecontract_answer", default=None
 )
 
@@ -37,17 +37,14 @@ class Select:
         """Run it on another connection to the same data. Instances keep their ``_state.db``."""
         self.connection = connection
 
-    def fetch(self) -> list[Row]:
-        """Run it, and return its rows as the driver gave them."""
-        result = self._run()
+    def _as_result(self, rows: Sequence[Row]) -> Any:
+        """What ``execute_sql()`` would return if the driver gave it these rows."""
+        compiler = self.compiler
         if self._options[0] == SINGLE:
-            return [result] if result else []
-        return [row for chunk in result for row in chunk]
-
-    def _as_result(self, rows: list[Row]) -> Any:
-        if self._options[0] == SINGLE:
-            return rows[0] if rows else None
-        return [rows] if rows else []
+            return rows[0][: compiler.col_count] if rows else None
+        if getattr(compiler, "has_extra_select", False):
+            return [[row[: compiler.col_count] for row in rows]]
+        return [list(rows)]
 
     def _run(self) -> Any:
         proceed: Callable[[], Any] = self._send

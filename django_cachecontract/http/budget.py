@@ -8,7 +8,7 @@ from math import inf
 from django.http import HttpResponseBase
 
 from .. import clock
-from ..reads.scoped_cache import ScopedCache
+from ..reads.summary import ContractReads
 from . import headers
 from .conf import edge
 
@@ -17,33 +17,30 @@ TRANSIT = 0.5
 _WINDOWS = {"stale-while-revalidate": "stale_while_revalidate", "stale-if-error": "stale_if_error"}
 
 
-def seconds_left(scoped_caches: Sequence[ScopedCache], began: float) -> int:
+def seconds_left(reads: Sequence[ContractReads], began: float) -> int:
     """How much longer everything that the page was built from may be served."""
     now, left, settings = clock.now(), inf, edge()
-    for scoped_cache in scoped_caches:
-        age = now - (began if scoped_cache.oldest == inf else scoped_cache.oldest)
+    for read in reads:
+        age = now - (began if read.oldest == inf else read.oldest)
         # The ttl is the bound for writers that the contract doesn't know of.
-        expires = min((entry.expires for entry in list(scoped_cache.memo.values())), default=inf)
-        left = min(
-            left, scoped_cache.max_stale - age, scoped_cache.bound.contract.ttl, expires - now
-        )
+        left = min(left, read.max_stale - age, read.ttl, read.expires - now)
         if settings.backend and age + TRANSIT > settings.purge_again_after:
-            # Both purges of a change that this page lacks may have gone ahead of it.
+            # The CDN may already have had both purges for a change that this page doesn't show.
             left = min(left, max(settings.purge_again_after, 1 + TRANSIT))
     return max(0, int(left - TRANSIT))
 
 
 def lifetimes(
-    scoped_caches: Sequence[ScopedCache], began: float, response: HttpResponseBase
+    reads: Sequence[ContractReads], began: float, response: HttpResponseBase
 ) -> dict[str, int]:
     """Cache-Control's lifetimes. Those that the response already has are upper limits."""
-    left, asked = seconds_left(scoped_caches, began), _asked(response)
+    left, asked = seconds_left(reads, began), _asked(response)
     # Nobody can purge a browser, so it gets a share only if the view asks.
     browser = min(asked.get("max-age", 0), left // 4)
     windows = dict.fromkeys(_WINDOWS, 0)  # Said outright: Varnish's own default is ten seconds.
     if not asked.keys() & {"must-revalidate", "proxy-revalidate"}:
         for directive, term in _WINDOWS.items():
-            if all(getattr(scoped_cache.bound.contract, term) for scoped_cache in scoped_caches):
+            if all(getattr(read.contract, term) for read in reads):
                 windows[directive] = min(asked.get(directive, left), left // 5)
     # A window opens twice, at the edge and in the browser, and some CDNs don't pass Age on.
     shared = left - browser - 2 * max(windows.values())

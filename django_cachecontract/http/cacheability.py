@@ -9,7 +9,8 @@ from django.db import DEFAULT_DB_ALIAS
 from django.http import HttpRequest, HttpResponseBase
 
 from ..compat.pages import known_user, used_csp_nonce, used_csrf_token
-from ..reads.scoped_cache import ScopedCache
+from ..reads.outcomes import Outcome
+from ..reads.summary import ContractReads
 from . import headers
 from .conf import edge
 from .usage import NO_STORE, Usage, is_personal
@@ -69,38 +70,31 @@ def to_response(request: HttpRequest, usage: Usage, response: HttpResponseBase) 
     return "vary" if "*" in varies or (varies and not cdn_honours_vary(request)) else None
 
 
-def to_reads(usage: Usage, scoped_caches: Sequence[ScopedCache]) -> str | None:
+def to_reads(usage: Usage, reads: Sequence[ContractReads]) -> str | None:
     if usage.privacy == NO_STORE:
         return "sensitive data"
     if usage.lost_scopes:
         return "too many scopes"
-    if any(is_personal(scoped_cache.bound.contract) for scoped_cache in scoped_caches):
+    if any(is_personal(read.contract) for read in reads):
         return "per-user data"
-    if _span_tenants(scoped_caches):
+    if _span_tenants([read for read in reads if not read.is_transparent]):
         return "several tenants"
-    for scoped_cache in scoped_caches:
-        outcomes = {outcome for outcome, _ in scoped_cache.outcomes or ()}
-        if "bypass" in outcomes:  # Wanted fresh, switched off, or perhaps never committed.
+    for read in reads:
+        outcomes = {outcome for outcome, _ in read.outcomes}
+        if Outcome.BYPASS in outcomes:  # Wanted fresh, switched off, or perhaps never committed.
             return "bypassed read"
-        # Its purge may have been and gone.
-        if "stale" in outcomes or not all(
-            map(scoped_cache.holds, list(scoped_cache.memo.values()))
-        ):
+        # The CDN may already have had the purge for the change, and would keep this page.
+        if Outcome.STALE in outcomes or not read.is_current:
             return "stale read"
     return None
 
 
-def _span_tenants(scoped_caches: Sequence[ScopedCache]) -> bool:
+def _span_tenants(reads: Sequence[ContractReads]) -> bool:
     """A schema or a database may be a tenant's. So may the default one, if it has a twin table."""
-    bound_contracts = {scoped_cache.bound for scoped_cache in scoped_caches}
-    elsewhere = {
-        b.contract.routed_by for b in bound_contracts if b.database.alias != DEFAULT_DB_ALIAS
-    }
+    elsewhere = {read.contract.routed_by for read in reads if read.alias != DEFAULT_DB_ALIAS}
     places = {
-        (bound.database.alias, bound.schema)
-        for bound in bound_contracts
-        if bound.per_schema or bound.contract.routed_by in elsewhere
+        (read.alias, read.schema)
+        for read in reads
+        if read.per_schema or read.contract.routed_by in elsewhere
     }
-    return (
-        len(places) > 1 or len({scoped_cache.tenant for scoped_cache in scoped_caches} - {None}) > 1
-    )
+    return len(places) > 1 or len({read.tenant for read in reads} - {None}) > 1

@@ -10,7 +10,7 @@ from django.http import HttpRequest, HttpResponseBase
 from django.utils.cache import patch_vary_headers
 from django.utils.translation import get_language, get_language_from_path
 
-from ..reads.scoped_cache import ScopedCache
+from ..reads.summary import ContractReads
 from . import budget, cacheability, headers, tags
 from .conf import edge
 from .usage import Usage
@@ -18,8 +18,8 @@ from .usage import Usage
 
 def share(request: HttpRequest, usage: Usage, response: HttpResponseBase) -> str | None:
     """Returns the objection, if there is one. A second call can only make the page stricter."""
-    scoped_caches = usage.scoped_caches()
-    if varies := _varies_by(request, usage, scoped_caches):
+    reads = usage.reads()
+    if varies := _varies_by(request, usage, reads):
         patch_vary_headers(response, varies)
     if usage.offered and response.status_code == 304 and usage.is_offered(response):
         for name in headers.overrides(usage.offered):  # Django leaves them out of a 304.
@@ -27,27 +27,25 @@ def share(request: HttpRequest, usage: Usage, response: HttpResponseBase) -> str
     objection = (
         usage.objection
         or cacheability.to_request(request)
-        or cacheability.to_reads(usage, scoped_caches)
+        or cacheability.to_reads(usage, reads)
         or cacheability.to_response(request, usage, response)
     )
-    if not scoped_caches:  # With no contract, there is no budget to go by.
+    if not reads:  # With no contract, there is no budget to go by.
         return objection
-    lifetimes = budget.lifetimes(scoped_caches, usage.began, response)
+    lifetimes = budget.lifetimes(reads, usage.began, response)
     if objection or lifetimes["s-maxage"] < 1:
         headers.limit_browser(response, lifetimes)
         return objection or "no time left"
     headers.make_public(response, lifetimes)
-    _tag(usage, response, scoped_caches)
+    _tag(usage, response, reads)
     return None
 
 
-def _varies_by(
-    request: HttpRequest, usage: Usage, scoped_caches: Sequence[ScopedCache]
-) -> list[str]:
+def _varies_by(request: HttpRequest, usage: Usage, reads: Sequence[ContractReads]) -> list[str]:
     names = list(usage.tenant_headers or ())
     if _varies_by_forwarded_host(request):
         names.append("X-Forwarded-Host")
-    by_locale = any("locale" in scoped_cache.bound.contract.vary for scoped_cache in scoped_caches)
+    by_locale = any("locale" in read.contract.vary for read in reads)
     # LocaleMiddleware obeys its cookie without saying so in Vary.
     if (by_locale or settings.LANGUAGE_COOKIE_NAME in request.COOKIES) and not _language_in_path(
         request
@@ -73,9 +71,9 @@ def _language_in_path(request: HttpRequest) -> bool:
     return prefixed and str(named).lower() == str(get_language()).lower()
 
 
-def _tag(usage: Usage, response: HttpResponseBase, scoped_caches: Sequence[ScopedCache]) -> None:
+def _tag(usage: Usage, response: HttpResponseBase, reads: Sequence[ContractReads]) -> None:
     given = edge()
     header, gap = given.tag_header, given.tag_separator
     taken = len(response.get(header, "").replace(usage.tags, ""))
-    found = tags.of_page(scoped_caches, (given.max_tag_bytes - taken) // (tags.TAG_LENGTH + 1))
+    found = tags.of_page(reads, (given.max_tag_bytes - taken) // (tags.TAG_LENGTH + 1))
     usage.tags = headers.append(response, header, gap.join(found), usage.tags, gap)

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from django.http import HttpRequest, HttpResponseBase
 
 from .. import clock
 from ..context import Observer, Scope, current_scope
 from ..contracts.contract import Contract
-
-if TYPE_CHECKING:
-    from ..reads.scoped_cache import ScopedCache
+from ..contracts.queries_contract import QueriesContract
+from ..reads.summary import ContractReads, summarise
 
 #: Who may keep a response: any cache, the user's own, or none.
 ANYONE, PRIVATE, NO_STORE = range(3)
@@ -54,7 +51,9 @@ class Usage:
 
     def contract_used(self, contract: Contract, tenant_id: object, per_schema: bool) -> None:
         """``per_schema`` data is a tenant's by where it is kept: its schema, or its database."""
-        if contract.sensitive:
+        if isinstance(contract, QueriesContract):
+            privacy = ANYONE  # The page is what the ORM would have given.
+        elif contract.sensitive:
             privacy = NO_STORE
         else:
             privacy = PRIVATE if contract.scoped or per_schema or is_personal(contract) else ANYONE
@@ -81,18 +80,14 @@ class Usage:
             return response is self.offered
         return response.get("ETag") == self.offered.get("ETag")
 
-    def scoped_caches(self) -> list[ScopedCache]:
-        return [
-            scoped_cache
-            for scope in self.scopes
-            for scoped_cache in list(scope.scoped_caches.values())
-        ]
+    def reads(self) -> list[ContractReads]:
+        return [read for scope in self.scopes for read in summarise(scope)]
 
     def release(self) -> None:
         """Free the memos now, rather than when the garbage collector finds their cycles."""
         if self._outer is None:  # A request around this one still has to judge these reads.
             for scope in self.scopes:
-                scope.scoped_caches.clear()
+                scope.forget_reads()
         self.scopes, self.offered = [], None
 
 

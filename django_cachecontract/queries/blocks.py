@@ -1,0 +1,124 @@
+"""When ordinary queries may be answered from the cache: in a GET, or in ``cached_queries()``."""
+
+from __future__ import annotations
+
+from asyncio import _get_running_loop
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+from django.db.models import Model
+from django.http import HttpRequest
+from django.urls import Resolver404, resolve
+
+from ..context import Scope, bypassing, current_scope, query_block
+from ..planning.changes import Change
+from ..planning.dependency_keys import canonical
+from ..planning.tables import table_name
+from ..reads.source import computing
+from . import records
+
+#: For each table. Past this, every row of it counts as written by the block.
+MAX_REMEMBERED_ROWS = 10_000
+_NO_VIEW = "(no view)"
+
+
+class Block:
+    """A stretch of code whose ORM reads may be cached."""
+
+    __slots__ = ("_rows_written", "holds", "outer", "request", "scope")
+
+    def __init__(self, scope: Scope, request: HttpRequest | None = None) -> None:
+        self.scope, self.outer = scope, query_block.get()
+        #: The GET or HEAD request that it is part of, if any.
+        self.request: HttpRequest | None = request or (self.outer and self.outer.request)
+        #: Whatever is under way that must read the present, such as an ``atomic()``.
+        self.holds: list[object] = []
+        #: Primary keys by table. None stands for any row.
+        self._rows_written: dict[str, set[str | None] | None] = {}
+
+    def may_cache(self) -> bool:
+        return not (
+            self.holds
+            or self.scope.has_locked
+            or bypassing.get()
+            # A cached function has to see its queries, to learn what it depends on.
+            or computing.get()
+            # The ORM refuses to run on an event loop, and a hit mustn't hide that.
+            or _get_running_loop()
+        )
+
+    def note_lock(self) -> None:
+        scope = current_scope.get()
+        while scope:
+            scope.has_locked, scope = True, scope.parent
+
+    def note_write(self, change: Change) -> None:
+        """Called for each statement that writes a watched table."""
+        if self.request:
+            records.note_view_write(_view_of(self.request), change.table)
+        block: Block | None = self
+        while block:
+            block._remember(change)
+            block = block.outer
+
+    def _remember(self, change: Change) -> None:
+        rows = self._rows_written.setdefault(change.table, set())
+        if rows is not None and change.rows and len(rows) < MAX_REMEMBERED_ROWS:
+            for row in change.rows:
+                pairs = zip(change.columns, map(canonical, row), strict=True)
+                rows.update(f"{column}={value}" for column, value in pairs)
+        else:
+            self._rows_written[change.table] = None
+
+    def has_written(self, instance: Model) -> bool:
+        for model in (type(instance), *instance._meta.get_parent_list()):
+            rows = self._rows_written.get(table_name(model._meta.db_table), set())
+            if rows is None or (rows and _may_be_among(instance, model, rows)):
+                return True
+        return self.outer is not None and self.outer.has_written(instance)
+
+    def view_writes(self, tables: frozenset[str]) -> bool:
+        """Whether this request's view has been seen to write any of these tables."""
+        return bool(
+            self.request
+            and not records.written_by_views.isdisjoint(tables)
+            and not records.tables_written_by(_view_of(self.request)).isdisjoint(tables)
+        )
+
+
+def _may_be_among(instance: Model, model: type[Model], rows: set[str | None]) -> bool:
+    for field in model._meta.pk_fields:
+        column, value = f"{field.column}=".lower(), getattr(instance, field.attname)
+        spellings = {f"{column}{value}", f"{column}{getattr(value, 'hex', value)}"}
+        if rows.isdisjoint(spellings) and any(str(each).startswith(column) for each in rows):
+            return False
+    return True
+
+
+def _view_of(request: HttpRequest) -> str:
+    """Middleware may read a row that the view will write, so the view is looked up early."""
+    match = request.resolver_match
+    if match is None:
+        try:
+            match = resolve(request.path_info, getattr(request, "urlconf", None))
+        except Resolver404:
+            return _NO_VIEW
+    return match.view_name
+
+
+@contextmanager
+def _holding(block: Block) -> Iterator[None]:
+    block.holds.append(None)
+    try:
+        yield
+    finally:
+        block.holds.remove(None)
+
+
+_NOTHING_TO_HOLD = nullcontext()
+
+
+def hold() -> AbstractContextManager[None]:
+    """Send the current block's reads to the database for the length of a ``with``."""
+    block = query_block.get()
+    return _holding(block) if block else _NOTHING_TO_HOLD
