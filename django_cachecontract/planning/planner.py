@@ -169,21 +169,24 @@ class _Planner:
             watch = _watch_on(None, read, tuple(name for _, name in keyed))
             assert watch
             return ByParams(watch, tuple(pins[fields[name]] for name in watch.columns))
-        usable = [w for w in _covering(self._watches, read) if set(w.columns) <= set(fields)]
-        if not usable:
-            return None
+        usable = {
+            watch.columns: watch
+            for watch in reversed(_covering(self._watches, read))
+            if set(watch.columns) <= set(fields)
+        }
 
         def breadth(watch: Watch) -> tuple[Any, ...]:
             key = [fields[name] for name in watch.columns]
             has_null = any(None in pins[field] for field in key)
             is_unique = _is_unique(table.model, key) and not has_null
             closeness = max((self._closeness(table.model, field) for field in key), default=0)
-            return not key, not is_unique, has_null, -closeness, -len(key)
+            return not key, not is_unique, has_null, -closeness, -len(key), watch.columns
 
-        watch = min(usable, key=breadth)
-        key = [fields[name] for name in watch.columns]
-        whole = _watch_on(self._watches, read, ()) if key else None
-        return ByParams(watch, tuple(pins[f] for f in key), tuple(map(kind_of, key)), whole)
+        best = None
+        for watch in sorted(usable.values(), key=breadth, reverse=True):
+            key = [fields[name] for name in watch.columns]
+            best = ByParams(watch, tuple(pins[f] for f in key), tuple(map(kind_of, key)), best)
+        return best
 
     def _closeness(self, model: type[Model], field: AnyField) -> int:
         """A guess at how few rows, and how few of other tenants' rows, share a value."""

@@ -52,7 +52,7 @@ class ByParams:
     #: How each column spells its values. None if the parameters are known to be spelled so.
     kinds: tuple[str, ...] | None = None
     #: For parameters that are too many, or spelled otherwise.
-    whole_table: Watch | None = None
+    wider: ByParams | None = None
 
     def keys(self, params: Params, columns: frozenset[str] | None) -> list[DependencyKey]:
         choices = [[None if at is None else params[at] for at in pin] for pin in self.pins]
@@ -61,12 +61,12 @@ class ByParams:
             for kind, values in zip(self.kinds, choices, strict=True)
             for value in values
         )
-        if is_usable and (prod(map(len, choices)) <= MAX_VALUES or not self.whole_table):
+        if is_usable and (prod(map(len, choices)) <= MAX_VALUES or not self.wider):
             rows = set(product(*(map(canonical, values) for values in choices)))
             return self.watch.keys_read(rows, columns)
-        if not self.whole_table:
+        if not self.wider:
             raise Unwatched(self.watch.table)
-        return self.whole_table.keys_read([()], columns)
+        return self.wider.keys(params, columns)
 
 
 @dataclass(frozen=True)
@@ -162,11 +162,13 @@ class QueryDependencies:
 
     @property
     def watches(self) -> frozenset[Watch]:
-        found: list[Watch | None] = []
+        found = {step.link.watch for step in self.steps if step.link}
         for step in self.steps:
-            found += [step.by_params.watch, step.by_params.whole_table]
-            found.append(step.link.watch if step.link else None)
-        return frozenset(filter(None, found))
+            way: ByParams | None = step.by_params
+            while way:
+                found.add(way.watch)
+                way = way.wider
+        return frozenset(found)
 
     @property
     def exact(self) -> tuple[tuple[Watch, tuple[int, ...]], ...]:

@@ -127,6 +127,12 @@ def test_a_long_list_of_ids_costs_few_keys():
     assert len(plan(many).keys_before(params_of(many))) == 2
 
 
+def test_a_long_list_of_ids_falls_back_to_the_tenant():
+    many, all_of_them = topics.filter(shop=1, pk__in=range(MAX_VALUES + 1)), topics.filter(shop=1)
+
+    assert plan(many).keys_before(params_of(many)) == plan(all_of_them).keys_before([1])
+
+
 def test_a_table_with_no_watch_is_named():
     only_topics = {"app_topic": WATCHES["app_topic"]}
 
