@@ -8,9 +8,9 @@ class CacheContractConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
-        from . import checks, middleware, monitoring, operations, receivers  # noqa: F401
+        from . import advisor, checks, middleware, monitoring, operations, receivers  # noqa: F401
         from .http import checks as http_checks  # noqa: F401
 
         receivers.connect(self)
-        for edge in (middleware, monitoring, operations):
+        for edge in (middleware, monitoring, operations, advisor):
             edge.ready()

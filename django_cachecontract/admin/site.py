@@ -19,6 +19,7 @@ from django.template.response import TemplateResponse
 from django.urls import URLPattern, path, reverse
 from django.views.decorators.http import require_http_methods, require_safe
 
+from ..advisor import recordings
 from ..contracts import registry
 from ..contracts.contract import Contract
 from ..functions.discovery import declare_fragments
@@ -26,7 +27,7 @@ from ..models import Switch
 from ..monitoring import storage
 from ..operations import actions
 from ..operations.controls import OperationFailed
-from . import pages
+from . import advisor, pages
 from .controls import CONTROLS, Control
 
 LOG_PATIENCE = 1.0
@@ -54,6 +55,7 @@ class DashboardAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         return [
             route("", require_safe(self.overview), "changelist"),
             route("contract/<path:object_id>/", require_safe(self.contract_page), "change"),
+            route("advisor/", get_or_post(self.advisor_page), "advisor"),
             route("history/", require_safe(self.history_page), "history"),
             route("control/<slug:action>/", get_or_post(self.control), "control"),
         ]
@@ -76,6 +78,21 @@ class DashboardAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         contract = _find(request.GET["contract"]) if "contract" in request.GET else None
         title = f"History of {contract.label}" if contract else "History"
         return self._render(request, "history", title, pages.history_of(contract, actions.KEPT))
+
+    def advisor_page(self, request: HttpRequest) -> HttpResponse:
+        self._require(self.has_view_permission(request))
+        form = advisor.RecordingForm(request.POST if request.method == "POST" else None)
+        if form.is_bound:
+            self._require(self.has_control_permission(request))
+        if form.is_valid():
+            minutes, who = form.cleaned_data["minutes"], request.user.get_username()
+            try:
+                with actions.recorded(f"Record traffic for {minutes} min", None, who):
+                    recordings.start(60 * minutes)
+                return HttpResponseRedirect(request.path)
+            except db.Error as error:
+                form.add_error("minutes", f"The recording didn't start: {error}")
+        return self._render(request, "advisor", "What to cache", {"form": form, **advisor.page()})
 
     def control(self, request: HttpRequest, action: str) -> HttpResponse:
         """Ask for the details, show what they would do, and do it once that is confirmed."""
@@ -149,6 +166,7 @@ class DashboardAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
                 **self.admin_site.each_context(request),
                 "title": title,
                 "overview_url": self._url_of(None) + pages.view_of(request.GET),
+                "advisor_url": self._reverse("advisor"),
                 "history_url": self._reverse("history") + query,
                 "controls": controls if self.has_control_permission(request) else [],
                 **context,

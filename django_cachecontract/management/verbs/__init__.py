@@ -1,5 +1,6 @@
 """The verbs of ``manage.py cachecontract``."""
 
+from .advising import Suggest
 from .base import Verb
 from .controlling import Canary, Disable, Enable, Erase, Purge, Reset, Shadow
 from .inspecting import Audit, Cards, Status
@@ -8,7 +9,7 @@ from .maintaining import Drain, Triggers, Warm
 VERBS: dict[str, type[Verb]] = {
     verb.__name__.lower(): verb
     for verb in (
-        *(Status, Audit, Cards),
+        *(Suggest, Status, Audit, Cards),
         *(Disable, Enable, Canary, Shadow, Purge, Erase, Reset),
         *(Drain, Warm, Triggers),
     )

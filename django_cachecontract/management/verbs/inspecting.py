@@ -5,21 +5,16 @@ from __future__ import annotations
 from argparse import ArgumentParser
 from collections.abc import Iterator
 
-import msgspec
 from django.core.management.base import CommandError
 
 from ...monitoring import health, probes
-from ...monitoring.wording import count, duration, percent
+from ...monitoring.wording import as_json, count, duration, percent, table
 from ...operations import audit, cards
 from ...operations.arguments import find_contract, find_contracts
 from .base import Verb, add_contract, seconds, whole_number
 
 #: Seconds. Redis may lack entries that processes are serving, and only they can check those.
 AUDIT_WAIT = 3
-
-
-def _as_json(value: object) -> str:
-    return msgspec.json.format(msgspec.json.encode(value)).decode()
 
 
 class Status(Verb):
@@ -32,7 +27,7 @@ class Status(Verb):
     def run(self, json: bool, **options: object) -> None:
         report = health.report()
         if json:
-            self.command.stdout.write(_as_json(report))
+            self.command.stdout.write(as_json(report))
         else:
             self.say("\n".join([*_stores(report), "", *_contracts(report), ""]))
             self.say("\n".join(["", *map(str, report.alerts), f"{report.verdict}."]))
@@ -68,9 +63,7 @@ def _contracts(report: health.Report) -> Iterator[str]:
         )
         for c in report.contracts
     ]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield "  ".join(map(str.ljust, row, widths)).rstrip()
+    yield from table(rows)
     for contract in report.contracts:
         if contract.shadow:
             yield f"{contract.label} in shadow mode: {contract.shadow}."
@@ -121,5 +114,5 @@ class Cards(Verb):
 
     def run(self, contract: str | None, format: str, **options: object) -> None:
         found = [cards.card(each) for each in find_contracts(contract)]
-        pages = [_as_json(found)] if format == "json" else [card.as_markdown() for card in found]
+        pages = [as_json(found)] if format == "json" else [card.as_markdown() for card in found]
         self.command.stdout.write("\n\n".join(pages))

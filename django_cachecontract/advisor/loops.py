@@ -1,0 +1,66 @@
+"""Notices an N+1: one request running the same query for row after row. A cache only hides one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from django.http import HttpRequest
+
+from ..compat.call_sites import CallSite, call_site
+from .traffic import Loop, Shape
+
+#: So many different keys of one shape, in one request, make a loop.
+THRESHOLD = 5
+MAX_LOOPS = 200
+
+
+@dataclass(slots=True)
+class _Runs:
+    keys: set[int] = field(default_factory=set)
+    count: int = 0
+    loop: Loop | None = None
+
+
+def note(loops: dict[str, Loop], request: HttpRequest, view: str, shape: Shape, key: int) -> None:
+    by_shape: dict[int, _Runs] = vars(request).setdefault("_cachecontract_runs", {})
+    runs = by_shape.get(id(shape)) or by_shape.setdefault(id(shape), _Runs())
+    runs.count += 1
+    if runs.loop:
+        runs.loop.queries += 1
+    elif len(runs.keys) < THRESHOLD:
+        runs.keys.add(key)
+        if len(runs.keys) == THRESHOLD:  # Reading the stack is slow, so it is done once a request.
+            site, model = call_site(), shape.tables[0].model
+            name = f"{site.place} {model}"
+            if name not in loops and len(loops) < MAX_LOOPS:
+                loops[name] = Loop(site.place, model, _fix(site, shape), view)
+            if loop := loops.get(name):
+                runs.loop, loop.requests, loop.queries = (
+                    loop,
+                    loop.requests + 1,
+                    loop.queries + runs.count,
+                )
+
+
+def _fix(site: CallSite, shape: Shape) -> str:
+    if site.owner is None:
+        return "Fetch the rows before the loop, with in_bulk() or an __in filter."
+    where = f"to the query for the {site.owner._meta.label} rows"
+    if site.relation:
+        return f'Add select_related("{site.relation}") {where}.'
+    tables = {use.model for use in shape.tables}
+    names = [
+        f'prefetch_related("{getattr(each, "accessor_name", each.name)}")'
+        for each in site.owner._meta.get_fields()
+        if (each.one_to_many or each.many_to_many) and _tables_of(each) == tables
+    ]
+    if not names:
+        return f"Add a prefetch_related() or an annotation {where}, or stop deferring the field."
+    return f"Add {' or '.join(names)} {where}. If the loop filters them, use a Prefetch."
+
+
+def _tables_of(relation: Any) -> set[str]:
+    through = getattr(relation, "through", None) or getattr(relation.remote_field, "through", None)
+    models = filter(None, [relation.related_model, through])
+    return {model._meta.concrete_model._meta.label for model in models}

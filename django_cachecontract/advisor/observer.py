@@ -1,0 +1,150 @@
+"""Turns this process's queries into ``Traffic``, in bounded memory and without ever failing one."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from time import perf_counter
+from typing import Any
+
+import msgspec
+from cachebox import LRUCache
+from django.http import HttpRequest
+
+from ..capture.statements import Write, parse
+from ..compat.selects import Select, add_select_wrapper, remove_select_wrapper
+from ..compat.statements import statement_listeners, time_statements
+from ..context import current_scope
+from ..contracts.contract import DEFAULT_TTL
+from ..monitoring import periods
+from ..reads import codec
+from . import loops, shapes
+from .traffic import Key, Shape, Traffic, Writes
+
+logger = logging.getLogger("django_cachecontract")
+
+MAX_SHAPES = 2_000
+#: Keys are sampled so that a process keeps about this many, and a shape at most so many.
+MAX_KEYS, MAX_KEYS_PER_SHAPE = 30_000, 256
+MAX_RESULTS_PER_KEY, MAX_VIEWS, MAX_COLUMN_SETS = 16, 8, 20
+#: A change further down a long result goes unnoticed.
+MAX_ROWS_COMPARED = 100
+
+
+class Observer:
+    def __init__(self, recording: int, start: float, end: float) -> None:
+        self.recording, self.start, self.end = recording, start, end
+        self._traffic = Traffic()
+        self._shapes: dict[str, tuple[Shape, Sequence[int]]] = {}
+        #: For each sampled key, a quick hash of its latest result. It never leaves the process.
+        self._latest: LRUCache[int, int] = LRUCache(MAX_KEYS)
+        self._lock = threading.Lock()
+
+    def begin(self) -> None:
+        time_statements()
+        add_select_wrapper(self._around_select)
+        statement_listeners.append(self._after_statement)
+
+    def stop(self) -> None:
+        remove_select_wrapper(self._around_select)
+        if self._after_statement in statement_listeners:
+            statement_listeners.remove(self._after_statement)
+
+    def as_json(self) -> str:
+        with self._lock:
+            return msgspec.json.encode(self._traffic).decode()
+
+    def _around_select(self, select: Select, proceed: Callable[[], Any]) -> Any:
+        began = perf_counter()
+        result = proceed()
+        seconds = perf_counter() - began
+        # Another thread's turn isn't worth waiting for. Nor is a query that planning makes.
+        if self._lock.acquire(timeout=0.002):
+            try:
+                self._note_read(select, result, seconds)
+            except Exception:
+                self._traffic.dropped_reads += 1
+                logger.debug("A read wasn't recorded.", exc_info=True)
+            finally:
+                self._lock.release()
+        return result
+
+    def _note_read(self, select: Select, result: Any, seconds: float) -> None:
+        traffic, scope, now = self._traffic, current_scope.get(), periods.now()
+        request = scope and scope.request
+        if now > self.end or select.query.model._meta.app_label == "cachecontract":
+            return
+        if not (request and shapes.would_be_cached(request, select, result)):
+            traffic.other_reads += 1
+            return
+        if (known := self._shapes.get(select.sql)) is None:
+            if len(self._shapes) >= MAX_SHAPES:
+                traffic.dropped_reads += 1
+                return
+            known = self._shapes[select.sql] = shapes.describe(select)
+            traffic.shapes[self._digest(select.sql)] = known[0]
+        shape, group_places = known
+        shape.reads += 1
+        shape.seconds += seconds
+        view = _view_of(request)
+        if view in shape.views or len(shape.views) < MAX_VIEWS:
+            shape.views[view] = shape.views.get(view, 0) + 1
+        digest = self._digest(select.params)
+        loops.note(traffic.loops, request, view, shape, digest)
+        if not shape.refusal and digest % (1 << shape.thinning) == 0:
+            if digest not in shape.keys:
+                self._add_key(shape, digest, [select.params[place] for place in group_places])
+            if key := shape.keys.get(digest):
+                expiries = int((now - self.start) // DEFAULT_TTL)
+                self._note_result(key, hash((id(shape), digest)), _first_rows(result), expiries)
+
+    def _add_key(self, shape: Shape, digest: int, group: list[Any]) -> None:
+        shape.keys[digest] = Key()
+        room = min(MAX_KEYS_PER_SHAPE, MAX_KEYS // len(self._shapes))
+        if len(shape.groups) < room:
+            shape.groups.add(self._digest(group))
+        while len(shape.keys) > room:
+            shape.thin(shape.thinning + 1)
+
+    def _note_result(self, key: Key, slot: int, rows: tuple[Any, ...], expiries: int) -> None:
+        try:
+            quick = hash((rows, expiries))
+        except TypeError:  # An array column.
+            quick = hash((repr(rows), expiries))
+        key.reads += 1
+        if self._latest.insert(slot, quick) != quick:
+            key.loads += 1
+            if len(key.results) < MAX_RESULTS_PER_KEY:
+                key.results.add(self._digest((rows, expiries)))
+
+    def _after_statement(self, sql: Any, seconds: float) -> None:
+        if type(sql) is not str or not sql.startswith(("INSERT", "UPDATE", "DELETE")):
+            return
+        if "cachecontract_" in sql[:40] or periods.now() > self.end:
+            return
+        if isinstance(statement := parse(sql), Write) and self._lock.acquire(timeout=0.002):
+            try:
+                by_columns = self._traffic.writes.setdefault(statement.table, {})
+                is_narrow = statement.verb == "UPDATE" and len(by_columns) < MAX_COLUMN_SETS
+                columns = " ".join(statement.assigned) if is_narrow else ""
+                writes = by_columns.setdefault(columns, Writes())
+                writes.count += 1
+                writes.seconds += seconds
+            finally:
+                self._lock.release()
+
+    def _digest(self, value: object) -> int:
+        return int.from_bytes(codec.digest(b"%d %a" % (self.recording, value))[:5])
+
+
+def _view_of(request: HttpRequest) -> str:
+    match = getattr(request, "resolver_match", None)
+    return match.view_name if match else "middleware"
+
+
+def _first_rows(result: Any) -> tuple[Any, ...]:
+    """The compiler gives a list of chunks, one row, or None."""
+    if type(result) is list:
+        return tuple(result[0][:MAX_ROWS_COMPARED]) if result else ()
+    return (result,)
