@@ -1,0 +1,1 @@
+"""Packages that real sites use, each at its ordinary job on a cached model."""
