@@ -99,7 +99,7 @@ def _add_observations(sample: dict[str, Figures], progress: _Progress) -> None:
         ledger, position = database.follower.ledger, database.follower.stamp.position
         if ledger and position:
             with suppress(RedisUnavailable):
-                if (age := ledger.catch_up(position).watermark_age) < float("inf"):
+                if (age := ledger.catch_up().watermark_age) < float("inf"):
                     project.note_peak("watermark", age)
     if clock.now() >= progress.survey.due:
         erased = storage.rows(Monitor).values_list("erased", flat=True).first()

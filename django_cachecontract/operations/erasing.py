@@ -117,7 +117,7 @@ def _delete_entries(redis: RedisClient, names: set[bytes]) -> int:
     deleted, prefix = 0, f"{redis.key_prefix}cc:".encode()
     for batch in keyspace.scan(redis, prefix):
         keys = [key for key in batch if not key.startswith(prefix + b"{")]
-        headers = keyspace.send(redis, [("GETRANGE", k, 0, _HEADER) for k in keys], strict=False)
+        headers = redis.pipeline([("GETRANGE", k, 0, _HEADER) for k in keys], strict=False)
         doomed = [
             ("UNLINK", key)
             for key, header in zip(keys, headers, strict=True)
@@ -125,5 +125,5 @@ def _delete_entries(redis: RedisClient, names: set[bytes]) -> int:
             if not isinstance(header, bytes)
             or not names.isdisjoint(codec.dependency_keys_in(header))
         ]
-        deleted += sum(keyspace.send(redis, doomed))
+        deleted += sum(redis.pipeline(doomed))
     return deleted
