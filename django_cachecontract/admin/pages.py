@@ -13,10 +13,11 @@ from django.http import QueryDict
 
 from ..contracts import registry
 from ..contracts.contract import Contract
+from ..contracts.queries_contract import QueriesContract
 from ..monitoring import health, history, periods, statistics
 from ..monitoring.alerts import Alert
-from ..monitoring.figures import PROJECT
-from ..monitoring.periods import HOUR, PERIODS, QUARTER, Period
+from ..monitoring.figures import PROJECT, Figures
+from ..monitoring.periods import HOUR, PERIODS, QUARTER, WEEK, Period
 from ..operations import actions, cards, controls, switches
 from . import charts, panels, table
 
@@ -79,8 +80,19 @@ def contract_page(contract: Contract, query: QueryDict, url_of: UrlOf) -> dict[s
         },
         "switches": _switches(contract) if state.switched_by else [],
         **history_of(contract, ACTIONS_SHOWN),
+        **(_queries(label, whole, now) if isinstance(contract, QueriesContract) else {}),
         "card": cards.card(contract).rows(),
     }
+
+
+def _queries(label: str, whole: Figures, now: float) -> dict[str, Any]:
+    try:
+        shapes = panels.query_shapes(whole)
+    except db.Error:  # The report has an alert for this.
+        shapes = []
+    # A process reports such a view once, and goes on treating it so.
+    views = _plotter(label, WEEK, now).whole.under("writing view:")
+    return {"has_queries": True, "shapes": shapes, "writing_views": sorted(views)}
 
 
 def _period(query: QueryDict) -> Period:

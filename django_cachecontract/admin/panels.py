@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from django.template.defaultfilters import filesizeformat
+from django.utils.text import Truncator
 
-from ..monitoring import health, periods, probes, wording
+from ..monitoring import health, periods, probes, shapes, wording
 from ..monitoring.figures import DEFENCES, TOP, Figures, ranked
 
 _USUAL_MISSES = ("cold", "expired", "invalidated", "evicted", "too large")
@@ -122,6 +123,25 @@ def rankings(whole: Figures) -> dict[str, list[Rank]]:
 def _ranks(counts: Mapping[tuple[str, str], int], limit: int = TOP) -> list[Rank]:
     most = max(counts.values(), default=0) or 1
     return [Rank(*name, f"{n:,}", f"{n / most:.1%}") for name, n in ranked(counts)[:limit]]
+
+
+def query_shapes(whole: Figures) -> list[dict[str, str]]:
+    found = []
+    for shape in shapes.busiest(whole):
+        parts = [wording.count(shape.hits, "hit"), f"{shape.misses:,} missed"]
+        parts += [f"{n:,} invalidated by {table}" for table, n in ranked(shape.invalidated_by)]
+        parts += [f"{n:,} not cached: {why}" for why, n in ranked(shape.uncached)]
+        # The list of columns is long, and says the least.
+        head, keyword, rest = shape.text.partition(" FROM ")
+        outline = f"SELECT \N{HORIZONTAL ELLIPSIS}{keyword}{rest}" if rest and len(head) > 60 else shape.text
+        found.append(
+            {
+                "outline": Truncator(outline.replace('"', "").replace("`", "")).chars(300),
+                "figures": "; ".join(parts),
+                "text": shape.text,
+            }
+        )
+    return found
 
 
 def entries(label: str, whole: Figures) -> list[tuple[str, str]]:

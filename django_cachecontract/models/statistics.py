@@ -61,6 +61,20 @@ class Bucket(models.Model):
         return f"{self.contract}: {self.span} s from {self.start}"
 
 
+class QueryShape(models.Model):
+    """The SQL of a cached query, without its values. The figures refer to it by its id."""
+
+    id = models.CharField(max_length=16, primary_key=True)
+    text = models.TextField()
+    seen = models.FloatField()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.text
+
+
 class RaisedAlert(models.Model):
     """An alert that has been announced and hasn't cleared, so that nobody announces it again."""
 

@@ -13,6 +13,7 @@ Name = TypeVar("Name")
 PROJECT = ""
 #: Only this many tenants and keys are kept, so storage doesn't grow with their number.
 TOP = 10
+TOP_SHAPES = 50
 TIERS = ("memo", "process", "redis")
 #: Reads that somebody sent to the database on purpose. They don't count against the hit rate.
 EXCUSED = ("bypass:bypassed", "bypass:disabled", "bypass:canary", "bypass:shadow")
@@ -72,6 +73,8 @@ class Figures(msgspec.Struct, omit_defaults=True):
     #: Reads by tenant, and by "digest tenant" for keys.
     tenants: dict[str, int] = {}
     keys: dict[str, int] = {}
+    #: The counts of each shape of cached query, by its id.
+    shapes: dict[str, dict[str, int]] = {}
 
     def __getitem__(self, name: str) -> int:
         return self.counts.get(name, 0)
@@ -80,6 +83,8 @@ class Figures(msgspec.Struct, omit_defaults=True):
         add_counts(self.counts, other.counts)
         add_counts(self.tenants, other.tenants)
         add_counts(self.keys, other.keys)
+        for shape, counts in other.shapes.items():
+            add_counts(self.shapes.setdefault(shape, {}), counts)
         for name, value in other.peaks.items():
             self.note_peak(name, value)
 
@@ -91,6 +96,9 @@ class Figures(msgspec.Struct, omit_defaults=True):
             self.tenants = dict(ranked(self.tenants)[:TOP])
         if len(self.keys) > TOP:
             self.keys = dict(ranked(self.keys)[:TOP])
+        if len(self.shapes) > TOP_SHAPES:
+            busiest = sorted(self.shapes.items(), key=lambda item: -reads_of_shape(item[1]))
+            self.shapes = dict(busiest[:TOP_SHAPES])
 
     def under(self, prefix: str) -> dict[str, int]:
         """The counts whose names start with ``prefix``, without it."""
@@ -112,6 +120,10 @@ class Figures(msgspec.Struct, omit_defaults=True):
             load_micros=count("load_micros", 0),
             worst_stale=self.peaks.get("stale", 0),
         )
+
+
+def reads_of_shape(counts: Mapping[str, int]) -> int:
+    return sum(count for name, count in counts.items() if not name.startswith("invalidated:"))
 
 
 def add_counts(target: dict[str, int], more: Mapping[str, int]) -> None:

@@ -12,7 +12,7 @@ from django.db.models import Aggregate, Count, Max, Min, Sum
 
 from .. import clock
 from ..models.statistics import Bucket, Sample
-from . import figures, periods, storage
+from . import figures, periods, shapes, storage
 from .figures import PROJECT, Figures, Totals
 from .periods import ALL_TIME, PERIODS, QUARTER, WEEK, Period
 
@@ -103,6 +103,7 @@ def _execute_many(sql: str, rows: Sequence[Sequence[Any]]) -> None:
 def prune(now: float) -> None:
     buckets = storage.rows(Bucket)
     with storage.bookkeeping():
+        shapes.prune(now)
         for period in PERIODS.values():
             buckets.filter(span=period.span, start__lt=period.starts(now)[0]).delete()
         # MySQL can't delete from a table that a subquery reads.

@@ -19,7 +19,7 @@ from ..contracts import registry
 from ..freshness.database import databases, open_database
 from ..models.statistics import Bucket, Monitor, Sample
 from ..planning.dependency_keys import canonical
-from . import figures, history, periods, storage
+from . import figures, history, periods, shapes, storage
 from .figures import PROJECT, Figures, add_counts
 from .survey import Survey
 
@@ -37,6 +37,7 @@ class _Progress:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.stored: dict[str, Counter[str]] = {}
+        self.stored_texts: dict[str, float] = {}
         self.survey = Survey()
         self.surveyed = 0.0
 
@@ -58,6 +59,7 @@ def flush(patience: float = FLUSH_PATIENCE) -> bool:
         if sample := _since_last_flush(totals):
             with storage.writing(patience):
                 _add_observations(sample, progress)
+                shapes.store_texts(progress.stored_texts)
                 storage.rows(Sample).create(time=periods.now(), figures=figures.encode(sample))
             progress.stored = totals
             for label, counts in list(tallies.by_contract.items()):
@@ -78,17 +80,21 @@ def unflushed() -> dict[str, Figures]:
 
 def _running_totals() -> dict[str, Counter[str]]:
     everyone = {**tallies.by_contract, PROJECT: tallies.project}
-    return {label: counts.as_counter() for label, counts in everyone.items()}
+    totals = {label: counts.as_counter() for label, counts in everyone.items()}
+    for label, more in shapes.running_totals().items():
+        totals.setdefault(label, Counter()).update(more)
+    return totals
 
 
 def _since_last_flush(totals: dict[str, Counter[str]]) -> dict[str, Figures]:
     stored, sample = _progress().stored, {}
     for label, total in totals.items():
         if new := total - stored.get(label, Counter()):
-            sample[label] = Figures(dict(new))
+            sample[label] = shapes.as_figures(new)
             if label != PROJECT and (age := tallies.of(label).worst_stale):
                 sample[label].note_peak("stale", age)
-    return {**sample, PROJECT: figures.combined(sample.values())} if sample else {}
+    project = figures.combined(Figures(each.counts, each.peaks) for each in sample.values())
+    return {**sample, PROJECT: project} if sample else {}
 
 
 def _add_observations(sample: dict[str, Figures], progress: _Progress) -> None:

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, fields
 
 from django import db
-from django.db import connections
+from django.db import connections, router
 from django.db.models import Q, QuerySet
 
 from ..backends.redis.client import redis_client
 from ..conf import config
-from ..contracts.contract import Contract
+from ..contracts import registry
+from ..contracts.contract import Contract, as_tuple
+from ..contracts.queries_contract import QueriesContract
+from ..freshness.database import open_database
+from ..planning.tables import table_name
 from ..contracts.model_contract import MAX_LIST_ROWS, ModelContract
 from ..monitoring import statistics
 from ..planning.plans import plan_for
@@ -27,10 +32,12 @@ class Card:
     key: str
     scope: str
     version: str
-    #: These four are in seconds.
+    #: These five are in seconds.
     ttl: float
     negative_ttl: float
     max_stale: float
+    #: For how long a process trusts its last check for changes. 0 means for one scope.
+    check_every: float
     #: The bound for triggers, procedures, COPY and other programs.
     outside_bound: float
     invalidated_by: tuple[str, ...]
@@ -48,6 +55,7 @@ class Card:
             "ttl": f"{self.ttl:g} s",
             "negative_ttl": f"{self.negative_ttl:g} s",
             "max_stale": f"{self.max_stale:g} s",
+            "check_every": f"every {self.check_every:g} s" if self.check_every else "in every scope",
             "outside_bound": f"{self.outside_bound:g} s",
             "invalidated_by": "; ".join(self.invalidated_by) or "no write",
             "reads_per_write": "not measured yet" if measured is None else f"{measured:,.1f}",
@@ -69,6 +77,7 @@ _TITLES = {
     "ttl": "TTL",
     "negative_ttl": "TTL of a miss",
     "max_stale": "Bound",
+    "check_every": "Checks for changes",
     "outside_bound": "Bound for outside writers",
 }
 
@@ -94,6 +103,7 @@ def card(contract: ContractReference) -> Card:
         ttl=contract.ttl,
         negative_ttl=contract.negative_ttl,
         max_stale=contract.max_stale,
+        check_every=contract.check_every,
         outside_bound=_outside_bound(contract),
         invalidated_by=tuple(
             f"writes to {table}" + (f" ({', '.join(sorted(columns))})" if columns else "")
@@ -107,7 +117,30 @@ def card(contract: ContractReference) -> Card:
     )
 
 
+def skipped() -> dict[str, str]:
+    """The models that ``QUERIES`` matches and that aren't cached, each with the reason."""
+    policy = registry.policy()
+    found = {model._meta.label: reason for model, reason in policy.skipped.items()}
+    with suppress(db.Error):  # A design review may have no database.
+        for model in policy.by_wildcard:
+            database, state = open_database(router.db_for_write(model))
+            facts = database.table(state, table_name(model._meta.db_table))
+            if facts and facts.is_view:
+                found[model._meta.label] = "It is a view."
+            elif facts and facts.written_by_triggers:
+                found[model._meta.label] = "The database's own triggers write to it."
+    return dict(sorted(found.items()))
+
+
+def skipped_as_markdown(reasons: dict[str, str]) -> str:
+    lines = [f"| {_as_text(model)} | {_as_text(why)} |" for model, why in reasons.items()]
+    return "\n".join(["## Left out of `QUERIES`", "", "| Model | Why |", "|---|---|", *lines])
+
+
 def _source(contract: Contract) -> Iterator[str]:
+    if isinstance(contract, QueriesContract):
+        yield f"the ORM's queries on {contract.model._meta.label}"
+        return
     if not isinstance(contract, ModelContract):
         yield "a computed value"
         return
@@ -117,6 +150,8 @@ def _source(contract: Contract) -> Iterator[str]:
         yield f"through the manager {manager}"
     if condition := contract.declaration.condition:
         yield f"where {_in_words(condition)}"
+    if deferred := as_tuple(getattr(contract.declaration, "defer", ())):
+        yield f"without {' and '.join(deferred)}"
     if contract.select_related:
         yield f"joined with {' and '.join(contract.select_related)}"
 
@@ -135,6 +170,8 @@ def _in_words(condition: object) -> str:
 
 
 def _key(contract: Contract) -> str:
+    if isinstance(contract, QueriesContract):
+        return "each query's SQL and parameters"
     if not isinstance(contract, ModelContract):
         return "its arguments"
     return ", ".join(part.field.name for part in contract.key_fields) or "none"
@@ -143,6 +180,8 @@ def _key(contract: Contract) -> str:
 def _scope(contract: Contract) -> Iterator[str]:
     by_field = f" ({contract.tenant})" if contract.model else ""
     yield f"per tenant{by_field}" if contract.scoped else "shared by all tenants"
+    if isinstance(contract, QueriesContract) and contract.tenant_is_inferred:
+        yield "by its foreign keys"
     for by in contract.vary:
         yield f"per {getattr(by, '__name__', by)}"
 
@@ -174,7 +213,7 @@ def _failure_behaviour(contract: Contract) -> str:
     failed_load = "raises the error"
     if contract.stale_if_error:
         failed_load = f"serves a value up to {contract.max_stale:g} s old, or else {failed_load}"
-    return f"Reads the database whenever the bound can't be proved. A failed load {failed_load}."
+    return f"Reads the database whenever it can't be sure of the bound. A failed load {failed_load}."
 
 
 def _reads_per_write(contract: Contract) -> float | None:

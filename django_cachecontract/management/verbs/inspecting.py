@@ -115,4 +115,6 @@ class Cards(Verb):
     def run(self, contract: str | None, format: str, **options: object) -> None:
         found = [cards.card(each) for each in find_contracts(contract)]
         pages = [as_json(found)] if format == "json" else [card.as_markdown() for card in found]
+        if contract is None and format != "json" and (reasons := cards.skipped()):
+            pages.append(cards.skipped_as_markdown(reasons))
         self.command.stdout.write("\n\n".join(pages))
