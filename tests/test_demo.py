@@ -5,16 +5,20 @@ import re
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 from urllib.parse import urlencode
 from urllib.request import HTTPCookieProcessor, ProxyHandler, build_opener
+from uuid import uuid4
 
 import pytest
+from django.contrib.auth.models import User
+from django.test import Client
 
 from django_cachecontract import tenant
-from testproject.shop.models import Order, Product
+from testproject.shop.models import Category, Order, Product, Review
 from tests.harness import ROOT, Server, loads
-from tests.harness.factories import CouponFactory, ProductFactory
+from tests.harness.factories import CouponFactory, ProductFactory, ReviewFactory, ShopFactory
 
 DEMO = [sys.executable, ROOT / "manage.py", "demo", "--pages", "300"]
 
@@ -118,7 +122,7 @@ def page(product):
 
 def buy(client, product, **form):
     defaults = {"quantity": 2, "price_shown": product.price, "email": "visitor@example.com"}
-    return client.post(f"{page(product)}buy/", defaults | form, follow=True)
+    return client.post(f"{page(product)}buy/", {"attempt": uuid4(), **defaults, **form}, follow=True)
 
 
 def test_a_warm_page_loads_nothing_and_shows_only_its_own_shop(stack, client):
@@ -185,3 +189,63 @@ def test_checkout_rereads_what_the_cache_cannot_know(stack, client, change, mess
     assert all(old in shown for old in ["$10.00", "5 in stock", "10% off"])
     assert message in buy(client, product, coupon_code="TEN").text
     assert not Order.objects.exists()
+
+
+@pytest.mark.stacks("postgres-redis")
+@pytest.mark.parametrize("stock", [2, 5])
+def test_a_double_click_places_one_order(stack, stock):
+    product, attempt = ProductFactory(stock=stock), uuid4()
+    with ThreadPoolExecutor() as pool:
+        pages = list(pool.map(lambda _: buy(Client(), product, attempt=attempt).text, range(3)))
+    assert all(str(Order.objects.get()) in text for text in pages)
+    assert Product.objects.get().stock == stock - 2
+
+
+@pytest.fixture
+def keeper(stack, client):
+    client.force_login(User.objects.create_superuser("keeper"))
+    return client
+
+
+def open_form(client, url):
+    """What a browser would send back, untouched."""
+    context = client.get(url).context
+    formset = context["cl"].formset if "cl" in context else None
+    data = {"_save": "Save"}
+    for form in [formset.management_form, *formset] if formset else [context["adminform"].form]:
+        for field in form:
+            if field.value() is not False:
+                data[field.html_name] = field.value()
+            if field.field.show_hidden_initial:
+                data[field.html_initial_name] = field.value()
+    return {name: "" if value is None else value for name, value in data.items()}
+
+
+@pytest.mark.stacks("sqlite-embedded")
+@pytest.mark.parametrize("prefix", ["", "form-0-"])
+@pytest.mark.parametrize(("edit", "stock"), [({"price": 11}, 3), ({"stock": 15}, 13)])
+def test_saving_a_product_keeps_the_purchases_made_meanwhile(keeper, prefix, edit, stock):
+    product = ProductFactory(stock=5)
+    url = "/admin/shop/product/" + ("" if prefix else f"{product.pk}/change/")
+    form = open_form(keeper, url)
+    buy(Client(), product)
+    assert keeper.post(url, form | {prefix + k: v for k, v in edit.items()}).status_code == 302
+    assert Product.objects.values_list("stock", "price").get() == (stock, edit.get("price", 10))
+
+
+@pytest.mark.stacks("sqlite-embedded")
+def test_attributes_may_be_emptied_but_must_be_names_and_values(keeper):
+    url = f"/admin/shop/product/{ProductFactory(attributes={'a': 'b'}).pk}/change/"
+    form = open_form(keeper, url)
+    assert "Write names and values" in keeper.post(url, form | {"attributes": "[1]"}).text
+    assert keeper.post(url, form | {"attributes": ""}).status_code == 302
+    assert Product.objects.get().attributes == {}
+
+
+@pytest.mark.stacks("sqlite-embedded")
+def test_nothing_moves_to_a_shop_that_isnt_its_products(keeper):
+    review, other = ReviewFactory(), ShopFactory()
+    for url in (f"review/{review.pk}", f"category/{review.product.category_id}"):
+        url = f"/admin/shop/{url}/change/"
+        assert keeper.post(url, open_form(keeper, url) | {"shop": other.pk}).context["errors"]
+    assert Review.objects.get().shop == Category.objects.get().shop == review.product.shop

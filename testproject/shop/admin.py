@@ -1,5 +1,8 @@
 from django.contrib import admin
+from django.db.models import F
+from django.db.models.functions import Greatest
 
+from testproject.shop.forms import ProductForm
 from testproject.shop.models import Category, Coupon, Order, OrderLine, Product, Review, Shop
 
 
@@ -22,6 +25,19 @@ class ProductAdmin(admin.ModelAdmin):
     list_editable = ["price", "stock", "active"]
     list_filter = ["shop", "active", "featured"]
     search_fields = ["name", "sku"]
+    form = ProductForm
+
+    def get_changelist_form(self, request, **kwargs):
+        return super().get_changelist_form(request, form=ProductForm, **kwargs)
+
+    def save_model(self, request, product, form, change):
+        """Save only what was edited, since visitors go on buying while the form is open."""
+        if not change:
+            return product.save()
+        if "stock" in form.changed_data and (shown := form.stock_shown()) is not None:
+            product.stock = Greatest(F("stock") + product.stock, shown) - shown
+        product.save(update_fields=[*form.changed_data, "updated_at"])
+        product.refresh_from_db()
 
 
 @admin.register(Review)

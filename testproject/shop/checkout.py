@@ -1,10 +1,12 @@
 """Pages may show a price that is seconds old. Charging one is another matter."""
 
 from decimal import Decimal
+from uuid import UUID
 
 from django.core.exceptions import ValidationError
-from django.db import transaction
+from django.db import IntegrityError, transaction
 from django.db.models import F
+from django.utils.crypto import salted_hmac
 
 from django_cachecontract import InvalidKey, bypass
 from testproject.shop.models import Coupon, Order, OrderLine, Product
@@ -21,9 +23,27 @@ def find_coupon(code: str) -> Coupon | None:
     return coupon if coupon.active else None
 
 
+def place_order(product_id: int, *, attempt: UUID, **details) -> Order:
+    """The same form, sent again by a double click, gets the order that it placed before."""
+    signed = salted_hmac("order", repr((attempt, product_id, details)), algorithm="sha256")
+    reference = UUID(bytes=signed.digest()[:16])
+    try:
+        return _place_new_order(reference, product_id, **details)
+    except (IntegrityError, ValidationError):  # The first click may have taken the last one.
+        if placed := Order.objects.filter(reference=reference).first():
+            return placed
+        raise
+
+
 @transaction.atomic
-def place_order(
-    product_id: int, *, quantity: int, price_shown: Decimal, email: str, coupon_code: str = ""
+def _place_new_order(
+    reference: UUID,
+    product_id: int,
+    *,
+    quantity: int,
+    price_shown: Decimal,
+    email: str,
+    coupon_code: str = "",
 ) -> Order:
     with bypass():
         product = Product.cached.by_id.get(product_id)
@@ -41,6 +61,7 @@ def place_order(
     total = product.price * quantity
     order = Order.objects.create(
         shop_id=product.shop_id,
+        reference=reference,
         email=email,
         coupon=coupon,
         total=coupon.apply(total) if coupon else total,

@@ -61,6 +61,10 @@ class Category(models.Model):
     def __str__(self) -> str:
         return self.name
 
+    def clean(self) -> None:
+        if self.pk and self.products.exclude(shop=self.shop_id).exists():
+            raise ValidationError({"shop": "This category holds another shop's products."})
+
 
 class Product(models.Model):
     shop = models.ForeignKey(Shop, models.CASCADE, related_name="products")
@@ -118,6 +122,12 @@ class Product(models.Model):
     def clean(self) -> None:
         if self.category_id and self.category.shop_id != self.shop_id:
             raise ValidationError({"category": "This category belongs to another shop."})
+        if self.pk and self.reviews.exclude(shop=self.shop_id).exists():
+            raise ValidationError({"shop": "This product has reviews in another shop."})
+        if self.attributes in (None, "", []):  # What a form makes of an emptied box.
+            self.attributes = {}
+        if not isinstance(self.attributes, dict):
+            raise ValidationError({"attributes": 'Write names and values: {"Material": "Oak"}'})
 
 
 class Review(models.Model):
@@ -154,6 +164,10 @@ class Review(models.Model):
 
     def __str__(self) -> str:
         return f"Review {self.pk}"
+
+    def clean(self) -> None:
+        if self.product_id and self.product.shop_id != self.shop_id:
+            raise ValidationError("A review belongs to the shop that sells its product.")
 
 
 class Coupon(models.Model):

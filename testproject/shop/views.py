@@ -1,6 +1,7 @@
 """No view filters by shop: the middleware gives each cached read the request's tenant."""
 
 from functools import wraps
+from uuid import uuid4
 
 from django.core.exceptions import ValidationError
 from django.http import Http404
@@ -100,6 +101,7 @@ def _product_page(request, product, rejected=None):
         "product",
         status=400 if rejected else 200,
         rejected=rejected,
+        attempt=uuid4(),
         product=product,
         coupon=checkout.find_coupon(request.GET.get("coupon", "")),
         rating=Review.cached.rating.get(product),

@@ -11,9 +11,12 @@ from django.core.servers.basehttp import ThreadedWSGIServer
 from django.test.testcases import QuietWSGIRequestHandler
 from playwright.sync_api import sync_playwright
 
+from django_cachecontract.http import purging
 from django_cachecontract.operations import controls
-from tests.harness import find_program
-from tests.monitoring.helpers import LABEL, OVERVIEW, PAGE, add_sample, make_gauge, read
+from tests.http.standin import StandIn
+from tests.monitoring.test_results import serve
+from tests.harness import find_program, wait_until
+from tests.monitoring.helpers import LABEL, OVERVIEW, PAGE, add_sample, make_gauge, read, state
 
 pytestmark = pytest.mark.stacks("sqlite-redis")
 
@@ -91,7 +94,7 @@ def browse(site, operator):
 
 def test_it_is_readable_in_light_and_dark_and_on_a_phone(browse):
     def visit(page):
-        for url in (OVERVIEW, PAGE, f"{OVERVIEW}control/erase/"):
+        for url in (OVERVIEW, PAGE, f"{OVERVIEW}control/erase/", f"{OVERVIEW}advisor/"):
             page.goto(url)
             backgrounds = set()
             for scheme, width in [("light", 1280), ("dark", 1280), ("light", 340)]:
@@ -135,3 +138,60 @@ def test_a_keyboard_can_sort_open_a_contract_and_start_a_canary(browse):
 
     browse(visit)
     assert controls.switches() == {LABEL: ("on", 10)}
+
+
+CUT_OFF = """() => [...document.querySelectorAll(".cc-table :is(td, th, .cc-pill)")]
+  .filter(e => e.getBoundingClientRect().right > e.closest(".cc-table").getBoundingClientRect().right)
+  .map(e => e.outerHTML)"""
+
+
+def test_no_column_is_cut_off_and_a_thumb_can_sort(browse):
+    controls.set_switch(None, "shadow", 50)
+
+    def visit(page):
+        page.goto(OVERVIEW)
+        for width in (768, 900, 1025, 1100, 1250, 1400, 340):
+            page.set_viewport_size({"width": width, "height": 800})
+            assert page.evaluate(CUT_OFF) == page.evaluate(OFF_SCREEN) == [], width
+        assert all(a.bounding_box()["height"] >= 44 for a in page.locator("thead a").all())
+
+    browse(visit)
+
+
+def test_an_engineer_finds_a_contract_purges_a_tenant_and_reads_the_history(browse):
+    def visit(page):
+        page.goto(f"{OVERVIEW}?period=day&o=-reads")
+        page.get_by_role("searchbox").fill("GAUGE serial")
+        page.get_by_role("button", name="Filter").click()
+        page.wait_for_url(re.compile("q=GAUGE"))
+        assert page.locator("#contracts tbody th").all_inner_texts() == [LABEL]
+        page.locator("#contracts tbody a").click()
+        page.get_by_role("link", name="Purge").click()
+        page.get_by_label("Tenant id").fill("987654")
+        page.get_by_role("button", name="Continue").click()
+        page.get_by_text("There is no tenant shop.Shop 987654").wait_for()
+        page.get_by_role("button", name="sure").click()
+        assert "There is no tenant" in page.inner_text(".messagelist .warning")
+        assert "period=day&o=-reads&q=GAUGE" in page.url
+        page.get_by_role("link", name="The whole history").click()
+        page.get_by_text(f"Purge {LABEL} for tenant 987654 by staff0").wait_for()
+
+    browse(visit)
+
+
+def test_quiet_workers_counts_and_the_cdn_under_a_real_beat(stack, browse, settings):
+    cdn = stack.enter_context(StandIn())
+    settings.CACHECONTRACT = {**settings.CACHECONTRACT, "EDGE": cdn.settings()}
+    before, gauge = state().reads, make_gauge("second")
+    stack.celery(beat=True)
+    for worker in [stack.process() for _ in range(2)]:
+        worker.call(serve, gauge.shop_id, gauge.serial)
+    wait_until(lambda: state().reads == before + 6 and purging.status().last_success)
+
+    def visit(page):
+        page.goto(PAGE)
+        text = " ".join(page.inner_text("main").split())
+        assert f"of {before + 6} reads" in text
+        assert re.search(r"CDN purges State Working Waiting \d+ Last success [\d.]+ m?s ago", text)
+
+    browse(visit)

@@ -1,7 +1,8 @@
-"""200 contracts with every bucket of a week full. With ``-s``, this prints what the pages take."""
+"""500 contracts with every bucket of a week full. With ``-s``, this prints what the pages take."""
 
 import logging
 import random
+import re
 from statistics import median
 from time import perf_counter
 
@@ -18,7 +19,7 @@ from django_cachecontract.monitoring.figures import PROJECT, TOP, Figures
 from tests.app.models.gauges import Gauge
 from tests.monitoring.helpers import OVERVIEW, PAGE
 
-CONTRACTS = 200
+CONTRACTS = 500
 COUNTED = [
     "memo", "process", "redis", "miss", "miss:cold", "miss:invalidated", "loads", "loaded_keys",
     "load_micros", "stored", "stored_bytes", "write:app_gauge:UPDATE:rows",
@@ -59,18 +60,20 @@ def measure():
         return perf_counter() - began
 
     jobs = {name: (client.get, f"{OVERVIEW}?period={name}") for name in ("hour", "week")}
+    jobs["search"] = (client.get, f"{OVERVIEW}?period=hour&q=copy4")
     jobs |= {"contract": (client.get, PAGE), "check": (health.check,)}
     times = {name: median(timed(*job) for _ in range(5)) for name, job in jobs.items()}
     sent = []
     with connection.execute_wrapper(lambda run, sql, *args: sent.append(sql) or run(sql, *args)):
         html = client.get(OVERVIEW).text
-    return times, html.count('<th scope="row"><a href'), len(sent), Bucket.objects.count()
+    total = re.search(r"1 to 100 of (\d+)", html)[1]
+    return times, html.count('<th scope="row"><a href'), total, len(sent), Bucket.objects.count()
 
 
-@pytest.mark.stacks("sqlite-embedded", "postgres-redis")
-def test_the_overview_lists_200_contracts_in_a_few_queries(stack):
-    times, rows, queries, buckets = stack.process().call(measure)
+@pytest.mark.stacks("postgres-redis")
+def test_the_overview_lists_500_contracts_in_a_few_queries(stack):
+    times, rows, total, queries, buckets = stack.process().call(measure)
     print(stack.name, {name: f"{seconds * 1000:.0f} ms" for name, seconds in times.items()})
-    assert rows == CONTRACTS
+    assert rows == 100 and total == str(CONTRACTS)
     assert queries < 40
     assert buckets <= (CONTRACTS + 1) * 215

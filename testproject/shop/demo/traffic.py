@@ -2,6 +2,7 @@
 
 import random
 from decimal import Decimal
+from uuid import uuid4
 
 from django.core.management import CommandError
 from django.db.models import F
@@ -58,6 +59,7 @@ class Traffic:
 
     def _buy(self, product: Product) -> None:
         form = {"quantity": 1, "price_shown": product.price, "email": "visitor@example.com"}
+        form["attempt"] = uuid4()
         response = _expect(302, self.client.post(_url("buy", product), form))
         self.new_orders.append(response.url)
 
