@@ -1,5 +1,6 @@
 """Model caching with a contract: whose data, who decided, and how stale it may get."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from .context import bypass, scope, tenant
@@ -9,6 +10,7 @@ from .functions import cached
 from .registration import Contracts, register
 
 if TYPE_CHECKING:
+    from .queries import cached_queries
     from .reads.reader import Reader
 
 __all__ = [
@@ -24,16 +26,18 @@ __all__ = [
     "TenantRequired",
     "bypass",
     "cached",
+    "cached_queries",
     "register",
     "scope",
     "tenant",
 ]
 
 
-def __getattr__(name: str) -> object:
-    if name != "Reader":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    # The read path imports this app's models, which can't be done while apps are loading.
-    from .reads.reader import Reader
+#: These import this app's models, which can't be done until Django has loaded the apps.
+_IMPORTED_LATE = {"Reader": ".reads.reader", "cached_queries": ".queries"}
 
-    return Reader
+
+def __getattr__(name: str) -> object:
+    if name not in _IMPORTED_LATE:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_IMPORTED_LATE[name], __name__), name)

@@ -122,7 +122,9 @@ def page(product):
 
 def buy(client, product, **form):
     defaults = {"quantity": 2, "price_shown": product.price, "email": "visitor@example.com"}
-    return client.post(f"{page(product)}buy/", {"attempt": uuid4(), **defaults, **form}, follow=True)
+    return client.post(
+        f"{page(product)}buy/", {"attempt": uuid4(), **defaults, **form}, follow=True
+    )
 
 
 def test_a_warm_page_loads_nothing_and_shows_only_its_own_shop(stack, client):

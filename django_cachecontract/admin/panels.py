@@ -133,7 +133,11 @@ def query_shapes(whole: Figures) -> list[dict[str, str]]:
         parts += [f"{n:,} not cached: {why}" for why, n in ranked(shape.uncached)]
         # The list of columns is long, and says the least.
         head, keyword, rest = shape.text.partition(" FROM ")
-        outline = f"SELECT \N{HORIZONTAL ELLIPSIS}{keyword}{rest}" if rest and len(head) > 60 else shape.text
+        outline = (
+            f"SELECT \N{HORIZONTAL ELLIPSIS}{keyword}{rest}"
+            if rest and len(head) > 60
+            else shape.text
+        )
         found.append(
             {
                 "outline": Truncator(outline.replace('"', "").replace("`", "")).chars(300),

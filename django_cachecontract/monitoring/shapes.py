@@ -80,7 +80,9 @@ class ShapeFigures(NamedTuple):
 def busiest(figures: Figures) -> list[ShapeFigures]:
     figures.trim()
     with storage.bookkeeping():
-        texts = dict(storage.rows(QueryShape).filter(pk__in=[*figures.shapes]).values_list("pk", "text"))
+        texts = dict(
+            storage.rows(QueryShape).filter(pk__in=[*figures.shapes]).values_list("pk", "text")
+        )
     found = []
     for shape, counts in sorted(figures.shapes.items(), key=lambda it: -reads_of_shape(it[1])):
         own = Figures(counts)

@@ -15,12 +15,12 @@ from ..backends.redis.client import redis_client
 from ..conf import config
 from ..contracts import registry
 from ..contracts.contract import Contract, as_tuple
+from ..contracts.model_contract import MAX_LIST_ROWS, ModelContract
 from ..contracts.queries_contract import QueriesContract
 from ..freshness.database import open_database
-from ..planning.tables import table_name
-from ..contracts.model_contract import MAX_LIST_ROWS, ModelContract
 from ..monitoring import statistics
 from ..planning.plans import plan_for
+from ..planning.tables import table_name
 from .arguments import ContractReference, find_contract
 
 
@@ -55,7 +55,9 @@ class Card:
             "ttl": f"{self.ttl:g} s",
             "negative_ttl": f"{self.negative_ttl:g} s",
             "max_stale": f"{self.max_stale:g} s",
-            "check_every": f"every {self.check_every:g} s" if self.check_every else "in every scope",
+            "check_every": f"every {self.check_every:g} s"
+            if self.check_every
+            else "in every scope",
             "outside_bound": f"{self.outside_bound:g} s",
             "invalidated_by": "; ".join(self.invalidated_by) or "no write",
             "reads_per_write": "not measured yet" if measured is None else f"{measured:,.1f}",
@@ -213,7 +215,9 @@ def _failure_behaviour(contract: Contract) -> str:
     failed_load = "raises the error"
     if contract.stale_if_error:
         failed_load = f"serves a value up to {contract.max_stale:g} s old, or else {failed_load}"
-    return f"Reads the database whenever it can't be sure of the bound. A failed load {failed_load}."
+    return (
+        f"Reads the database whenever it can't be sure of the bound. A failed load {failed_load}."
+    )
 
 
 def _reads_per_write(contract: Contract) -> float | None:

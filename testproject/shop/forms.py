@@ -13,7 +13,7 @@ class CheckoutForm(forms.Form):
 
 
 class ProductForm(forms.ModelForm):
-    """Sends back what it showed, so that an edit can be told from a value that has since changed."""
+    """Sends back what it showed, to tell an edit from a value that has since changed."""
 
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)

@@ -16,18 +16,18 @@ from tests.harness import ROOT, MariaDB, PostgreSQL
 from tests.harness.databases import MariaDBDatabases, PostgreSQLDatabases
 
 WRITES = """
-    basic bulk_create composite_pk custom_pk delete delete_regress field_defaults force_insert_update
-    generic_relations get_or_create m2m_through many_to_many many_to_one model_inheritance one_to_one
-    proxy_models queries.test_bulk_update save_delete_hooks select_for_update signals
-    transaction_hooks transactions update update_only_fields
-""".split()
+    basic bulk_create composite_pk custom_pk delete delete_regress field_defaults
+    force_insert_update generic_relations get_or_create m2m_through many_to_many many_to_one
+    model_inheritance one_to_one proxy_models queries.test_bulk_update save_delete_hooks
+    select_for_update signals transaction_hooks transactions update update_only_fields
+"""
 READS = """
     aggregation aggregation_regress annotations custom_lookups custom_managers dates datetimes
     db_functions defer defer_regress expressions expressions_case expressions_window extra_regress
     filtered_relation foreign_object generic_relations_regress known_related_objects lookup
     model_fields model_inheritance_regress multiple_database null_queries or_lookups ordering
     prefetch_related queries raw_query select_related select_related_onetoone select_related_regress
-""".split()
+"""
 
 
 def django_tests(directory):
@@ -74,7 +74,7 @@ def main():
             "databases": database_settings(options.database, stack),
             "queries": options.queries,
         }
-        labels = options.labels or WRITES + READS * options.queries
+        labels = options.labels or (WRITES + READS * options.queries).split()
         return subprocess.run(
             [sys.executable, "runtests.py", "--settings=suite_settings", "--parallel=1", *labels],
             cwd=tests,

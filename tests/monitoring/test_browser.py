@@ -13,10 +13,10 @@ from playwright.sync_api import sync_playwright
 
 from django_cachecontract.http import purging
 from django_cachecontract.operations import controls
-from tests.http.standin import StandIn
-from tests.monitoring.test_results import serve
 from tests.harness import find_program, wait_until
+from tests.http.standin import StandIn
 from tests.monitoring.helpers import LABEL, OVERVIEW, PAGE, add_sample, make_gauge, read, state
+from tests.monitoring.test_results import serve
 
 pytestmark = pytest.mark.stacks("sqlite-redis")
 
@@ -141,7 +141,8 @@ def test_a_keyboard_can_sort_open_a_contract_and_start_a_canary(browse):
 
 
 CUT_OFF = """() => [...document.querySelectorAll(".cc-table :is(td, th, .cc-pill)")]
-  .filter(e => e.getBoundingClientRect().right > e.closest(".cc-table").getBoundingClientRect().right)
+  .filter(e => e.getBoundingClientRect().right >
+    e.closest(".cc-table").getBoundingClientRect().right)
   .map(e => e.outerHTML)"""
 
 
