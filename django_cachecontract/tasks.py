@@ -2,6 +2,8 @@
 
 from celery import shared_task
 
+from .counters.folding import When
+from .events import publishing
 from .http import purging
 from .monitoring import health
 from .operations import audit as auditing
@@ -10,8 +12,18 @@ from .operations import draining, refreshing, warming
 
 @shared_task(ignore_result=True)
 def drain_outbox(time_limit: float = 30) -> int:
-    """Deliver what writers left, publish the watermark, and prune."""
-    return draining.drain(time_limit)
+    """Deliver what writers left, publish the watermark, prune, and fold counters."""
+    try:
+        return draining.drain(time_limit)
+    finally:
+        # Briefly, so that the next drain isn't kept waiting. What is left stays due.
+        draining.fold(When.WORKER, min(time_limit, 1))
+
+
+@shared_task(ignore_result=True)
+def publish_events(time_limit: float = publishing.TURN, subscriber: str | None = None) -> int:
+    """Give each subscriber, or one, a turn of ``time_limit`` seconds. Returns how many events."""
+    return publishing.publish(time_limit, subscriber)
 
 
 @shared_task(ignore_result=True)

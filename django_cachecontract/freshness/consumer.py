@@ -62,6 +62,17 @@ def on_each_outbox(act: Callable[[Database, ConnectionState], int]) -> int:
     return take_turns(aliases(), on_one)
 
 
+def outboxes() -> Iterator[tuple[Database, ConnectionState]]:
+    """Each database that has an outbox, by the first of its aliases."""
+    seen: set[str | None] = {None}
+    for alias in aliases():
+        database, state = open_database(alias)
+        database.refresh(state)
+        if database.identity not in seen:
+            seen.add(database.identity)
+            yield database, state
+
+
 class Run(Generic[Row]):
     """One consumer's turn at one database."""
 
@@ -81,11 +92,14 @@ class Run(Generic[Row]):
         while (prefix := database.catalog.prefix) is not None:
             database.tidy(state)
             is_first = progress.cursor is None
-            page = log.read(state, prefix, progress.cursor, () if is_first else {*progress.seen})
+            seen = set() if is_first else {*progress.seen}
+            page = log.read(state, prefix, progress.cursor, seen)
             page.too_old |= is_first
+            # A restore takes the cursor back with it, so whoever noticed has left this trace.
+            page.rewound |= any(change.verb == "RESTORED" for change in page.changes)
             database.refresh(state)  # Another release may have listed a watch.
             yield page
-            seen = set() if page.has_gap else {*progress.seen}.difference(page.settled)
+            seen = set() if page.has_gap else seen.difference(page.settled)
             progress.cursor, progress.seen = page.cursor, [*seen.union(page.unnumbered)]
             if page.complete or time() > deadline:
                 return

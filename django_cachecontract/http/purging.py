@@ -13,10 +13,10 @@ from time import time
 
 from ..backends.connection_state import ConnectionState
 from ..freshness import consumer
-from ..freshness.database import Database, aliases, open_database
+from ..freshness.database import Database
 from ..models.edge import EdgeQueue
 from ..planning.dependency_keys import EVERYTHING
-from . import tags
+from . import rotation, tags
 from .backends import Backend, PurgeFailed
 from .conf import edge
 
@@ -62,6 +62,9 @@ def run(time_limit: float = 10) -> int:
 
 def _fill_queue(run: consumer.Run[EdgeQueue], backend: Backend, deadline: float) -> None:
     queue, database = run.progress, run.database
+    queue.catch_alls = queue.catch_alls or {}
+    if rotation.note_key(queue.catch_alls):
+        queue.waiting, queue.repeats = [EVERYTHING.hex()], {}
     for page in run.pages(deadline, str(database.identity)):
         if page.has_gap:
             keys = {EVERYTHING}
@@ -84,8 +87,9 @@ def _send(run: consumer.Run[EdgeQueue], backend: Backend, deadline: float) -> in
         return 0
     due, purged = [*dict.fromkeys([*queue.waiting, *_due_repeats(queue)])], 0
     while batch := due[purged : purged + backend.batch_size]:
+        tagged = [tags.tag(tags.located(bytes.fromhex(key), queue.identity)) for key in batch]
         try:
-            backend.purge([tags.tag(tags.located(bytes.fromhex(k), queue.identity)) for k in batch])
+            rotation.purge(backend, tagged, queue.catch_alls or {})
         except Exception as error:
             known = isinstance(error, PurgeFailed)
             message = str(error) if known else f"{type(error).__name__}: {error}"
@@ -108,13 +112,9 @@ def status() -> Status | None:
     if edge().backend is None:
         return None
     errors, successes, backlog = [], [], 0
-    for alias in aliases():
-        database, state = open_database(alias)
-        database.refresh(state)
-        if database.identity is None:
-            continue
+    for database, state in consumer.outboxes():
         with state.untracked():
-            queue = EdgeQueue.objects.using(alias).first() or EdgeQueue()
+            queue = EdgeQueue.objects.using(database.alias).first() or EdgeQueue()
         behind = len(queue.waiting) + consumer.backlog_of(queue, state).changes
         backlog += behind
         if queue.failures:

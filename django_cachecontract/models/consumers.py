@@ -26,3 +26,21 @@ class Progress(OfThisDatabase):
 
     class Meta:
         abstract = True
+
+
+class Subscription(Progress):
+    """How far one subscriber has been told of this database's changes."""
+
+    NOT_THE_RUNS = (*Progress.NOT_THE_RUNS, "paused", "resends_asked")
+
+    name = models.CharField(max_length=100, primary_key=True)
+    paused = models.BooleanField(default=False)
+    # Two numbers, so that a request made during a run isn't overwritten by it.
+    resends_asked = models.PositiveIntegerField(default=0)
+    resends_done = models.PositiveIntegerField(default=0)
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.name

@@ -10,6 +10,8 @@ class EdgeQueue(Progress):
     # Dependency keys in hex: those to purge, and those to purge once more, each with its time.
     waiting = models.JSONField(default=list)
     repeats = models.JSONField(default=dict)
+    # The tags that purge every page made under this SECRET_KEY and under earlier ones.
+    catch_alls = models.JSONField(null=True)
 
     class Meta:
         default_permissions = ()

@@ -1,20 +1,29 @@
-"""Finishes the deliveries that writers left, in every database."""
+"""Finishes what writers left in every database: deliveries, and counters' adds."""
 
 from __future__ import annotations
 
-from ..freshness.database import aliases, open_database
+from math import inf
+
+from ..backends.connection_state import ConnectionState
+from ..counters import folding
+from ..freshness.consumer import on_each_outbox, take_turns
+from ..freshness.database import Database, aliases, open_database
 
 
-def drain(time_limit: float = float("inf")) -> int:
-    """Drain each database's outbox. One that fails doesn't keep the others from their turn."""
-    delivered, errors = 0, []
-    for alias in aliases():
-        try:
-            database, state = open_database(alias)
-            if not state.is_open:
-                delivered += database.drain(state, time_limit)
-        except Exception as error:
-            errors.append(error)
-    if errors:
-        raise errors[0]
-    return delivered
+def drain(time_limit: float = inf) -> int:
+    """Drain each database's outbox. Returns how many changes were delivered."""
+
+    def drain_one(alias: str) -> int:
+        database, state = open_database(alias)
+        return 0 if state.is_open else database.drain(state, time_limit)
+
+    return take_turns(aliases(), drain_one)
+
+
+def fold(when: folding.When, time_limit: float = inf) -> int:
+    """Fold each database's counters. Returns how many steps."""
+
+    def fold_one(database: Database, state: ConnectionState) -> int:
+        return folding.fold(database, state, when, time_limit)
+
+    return on_each_outbox(fold_one)

@@ -8,6 +8,11 @@ from django.core.management.base import CommandError
 from tqdm import tqdm
 
 from ...backends.redis.client import redis_client
+from ...counters import controls as counters
+from ...counters.folding import When
+from ...events import controls as subscriptions
+from ...events import publishing
+from ...events import registry as subscribers
 from ...exceptions import ListTooLong
 from ...monitoring.wording import count
 from ...operations import draining, triggers, warming
@@ -16,14 +21,67 @@ from .base import Verb, add_contract, whole_number
 
 
 class Drain(Verb):
-    """Deliver the changes that writers left in the outbox."""
+    """Deliver the changes that writers left in the outbox, and fold counters."""
 
-    def run(self, **options: object) -> None:
-        on_each(lambda database, transaction: None)  # Says so if there is no outbox.
+    @staticmethod
+    def add_arguments(parser: ArgumentParser) -> None:
+        group, amounts = parser.add_mutually_exclusive_group(), "the amounts that were set aside"
+        group.add_argument("--retry", metavar="COUNTER", help=f"first queue again {amounts}")
+        group.add_argument("--discard", metavar="COUNTER", help=f"first delete {amounts}")
+
+    def run(self, retry: str | None, discard: str | None, **options: object) -> None:
+        on_each(lambda database, state: None)  # Says so if there is no outbox.
+        if given := retry or discard:
+            try:
+                label = counters.find(given)
+            except LookupError as error:
+                raise CommandError(error) from error
+            done, act = ("Retried", counters.retry) if retry else ("Discarded", counters.discard)
+            with self.recorded(f"{done} the amounts that {label} set aside"):
+                self.say(f"{done} {count(act(label), 'amount')}.")
         delivered, redis = draining.drain(), redis_client()
+        if folded := draining.fold(When.NOW):
+            self.say(f"Folded {count(folded, 'step')} into counters.")
         if redis and redis.breaker.is_open:
             raise CommandError("Redis is out of reach. Processes are following the outbox instead.")
         self.say(f"Delivered {count(delivered, 'change')}." if redis else "Tidied the outbox.")
+
+
+class Publish(Verb):
+    """Give subscribers the events that wait for them. Or pause, resume or resend to one."""
+
+    CONTROLS = {
+        "pause": (subscriptions.pause, "Paused"),
+        "resume": (subscriptions.resume, "Resumed"),
+        "resend": (subscriptions.resend, "Asked to resend everything to"),
+    }
+
+    @staticmethod
+    def add_arguments(parser: ArgumentParser) -> None:
+        parser.add_argument("subscriber", nargs="?", help="its name; all of them if left out")
+        group = parser.add_mutually_exclusive_group()
+        for name, (act, _) in Publish.CONTROLS.items():
+            group.add_argument(f"--{name}", action="store_true", help=act.__doc__)
+
+    def run(self, subscriber: str | None, **options: object) -> None:
+        on_each(lambda database, state: None)  # Says so if there is no outbox.
+        try:
+            names = [each.name for each in subscribers.chosen(subscriber)]
+        except LookupError as error:
+            raise CommandError(error) from error
+        for act, done in (control for name, control in self.CONTROLS.items() if options[name]):
+            if subscriber is None:
+                raise CommandError("Name the subscriber.")
+            with self.recorded(f"{done} the subscriber {names[0]}"):
+                act(subscriber)
+            return self.say(f"{done} {names[0]}.")
+        self.say(f"Delivered {count(publishing.catch_up(subscriber), 'event')}.")
+        running = [
+            each for each in subscriptions.status() if each.name in names and not each.paused
+        ]
+        if errors := [f"{each.name}: {each.last_error}" for each in running if each.failures]:
+            raise CommandError("\n".join(errors))
+        return None
 
 
 class Warm(Verb):

@@ -1,0 +1,36 @@
+"""Django's private list of ``on_commit`` hooks, which it keeps right through savepoints."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from itertools import takewhile
+from typing import Any, TypeVar
+
+from .connections import Connection, test_case_block
+
+Hook = TypeVar("Hook", bound=Callable[[], None])
+
+
+def will_run_hooks(connection: Connection) -> bool:
+    """Whether the open transaction is an ``atomic()`` that commits when its block ends."""
+    is_atomic = connection.in_atomic_block and connection.commit_on_exit
+    return is_atomic and test_case_block(connection) is None
+
+
+def first_hooks(connection: Connection, kind: type[Hook]) -> list[Hook]:
+    """Those that ``first_hook`` made, and that no rollback has dropped."""
+    listed: list[Any] = connection.run_on_commit
+    return [*takewhile(lambda hook: type(hook) is kind, (entry[1] for entry in listed))]
+
+
+def first_hook(connection: Connection, kind: type[Hook]) -> Hook:
+    """A hook that is dropped if the current savepoint rolls back.
+
+    It runs before the application's hooks, because Django skips the rest when one raises.
+    """
+    listed: list[Any] = connection.run_on_commit
+    savepoints = set(connection.savepoint_ids)
+    if not (listed and type(listed[0][1]) is kind and listed[0][0] == savepoints):
+        listed.insert(0, (savepoints, kind(), False))
+    hook: Hook = listed[0][1]
+    return hook

@@ -1,0 +1,112 @@
+"""What operators can see of counters, and do with the amounts that were set aside."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from django.db.models import Count, Min, Q, QuerySet
+from django.db.models.functions import Now
+
+from ..backends.connection_state import ConnectionState
+from ..conf import suggest
+from ..freshness.consumer import STALLED_AFTER, outboxes
+from ..freshness.database import Database
+from ..models.counters import CounterProgress, CounterStep
+from .buffer import Buffer
+from .contract import CounterContract, counters
+
+Problem = CounterStep.Problem
+SHOWN = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class CounterStatus:
+    """One counter in one database."""
+
+    label: str
+    database: str
+    #: None for the steps of a counter that is no longer declared.
+    contract: CounterContract | None
+    #: Steps that wait, plus rows that have an amount in Redis, and the oldest one's age in seconds.
+    backlog: int
+    age: float
+    #: Amounts that were set aside: for rows that are gone, and because the column refused them.
+    gone: int
+    refused: int
+    #: The latest of those.
+    set_aside: tuple[CounterStep, ...]
+
+    @property
+    def stalled(self) -> bool:
+        return self.age > STALLED_AFTER + (2 * self.contract.max_stale if self.contract else 0)
+
+
+def status() -> list[CounterStatus]:
+    return [each for database, state in outboxes() for each in _status_in(database, state)]
+
+
+def _status_in(database: Database, state: ConnectionState) -> Iterator[CounterStatus]:
+    queue, is_waiting = CounterStep.objects.using(database.alias), Q(problem="")
+    totals = queue.values("counter").annotate(
+        waiting=Count("pk", filter=is_waiting),
+        gone=Count("pk", filter=Q(problem=Problem.GONE)),
+        every=Count("pk"),
+        oldest=Min("created", filter=is_waiting),
+        now=Min(Now()),
+    )
+    with state.untracked():
+        found: dict[str, Any] = {row["counter"]: row for row in totals}
+        used = CounterProgress.objects.using(database.alias).in_bulk()
+    here = {label for label, contract in counters().items() if contract.alias == database.alias}
+    for label in sorted({*here, *found, *(used.keys() & counters().keys())}):
+        row = found.get(label) or {"waiting": 0, "gone": 0, "every": 0}
+        age = (row["now"] - row["oldest"]).total_seconds() if row["waiting"] else 0
+        buffer = Buffer.of(database, state, label, used[label].nonce) if label in used else None
+        buffered, buffered_age = buffer.measure() if buffer else (0, 0)
+        latest = queue.filter(~is_waiting, counter=label).order_by("-pk")[:SHOWN]
+        with state.untracked():
+            set_aside = tuple(latest) if row["every"] > row["waiting"] else ()
+        yield CounterStatus(
+            label=label,
+            database=database.alias,
+            contract=counters().get(label),
+            backlog=row["waiting"] + buffered,
+            age=max(age, buffered_age),
+            gone=row["gone"],
+            refused=row["every"] - row["waiting"] - row["gone"],
+            set_aside=set_aside,
+        )
+
+
+def retry(label: str) -> int:
+    """Put the amounts that were set aside back in the queue. Returns how many."""
+    changed = 0
+    for state, rows in _steps_of(label):
+        with state.untracked():
+            changed += rows.exclude(problem="").update(problem="", created=Now())
+    return changed
+
+
+def discard(label: str) -> int:
+    """Delete what was set aside, or every step of a counter that is no longer declared."""
+    deleted, is_declared = 0, label in counters()
+    for state, rows in _steps_of(label):
+        with state.untracked():
+            deleted += (rows.exclude(problem="") if is_declared else rows).delete()[0]
+    return deleted
+
+
+def find(label: str) -> str:
+    """The label of a counter that is declared or has steps, from any letter case."""
+    known = {*counters(), *(each.label for each in status())}
+    for candidate in [label, *known]:
+        if candidate in known and candidate.lower() == label.strip().lower():
+            return candidate
+    raise LookupError(f"There is no counter {label!r}. {suggest(label, list(known))}")
+
+
+def _steps_of(label: str) -> Iterator[tuple[ConnectionState, QuerySet[CounterStep]]]:
+    for database, state in outboxes():
+        yield state, CounterStep.objects.using(database.alias).filter(counter=label)

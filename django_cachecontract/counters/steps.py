@@ -1,0 +1,168 @@
+"""The durable queue: steps in our own table, and the lock under which they are moved."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from hashlib import blake2b
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+from django.db import OperationalError
+from django.db.models import QuerySet
+from django.db.transaction import atomic
+
+from ..backends.connection_state import ConnectionState
+from ..freshness.database import Database
+from ..models.counters import CounterProgress, CounterStep
+from .contract import MAX_STEP, CounterContract
+
+#: Values per statement.
+CHUNK = 300
+Item = TypeVar("Item")
+
+
+class Address(NamedTuple):
+    """Which row an amount is for. As JSON it is stored, so its fields must not change."""
+
+    #: PostgreSQL's, as SQL. Empty on other databases.
+    schema: str
+    tenant: str | None
+    key: tuple[int | str, ...]
+    #: The amount's scale, since a migration may change the column's while it waits.
+    places: int
+
+    def encode(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+
+decode_address = msgspec.json.Decoder(Address).decode
+
+
+def digest(label: str, address: str) -> str:
+    return blake2b(f"{label} {address}".encode(), digest_size=16).hexdigest()
+
+
+def chunks(items: Sequence[Item], size: int = CHUNK) -> Iterator[Sequence[Item]]:
+    return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def table(database: Database) -> str:
+    return f"{database.catalog.prefix or ''}{CounterStep._meta.db_table}"
+
+
+def append(
+    database: Database,
+    state: ConnectionState,
+    label: str,
+    amounts: Iterable[tuple[str, int]],
+    problem: str = "",
+) -> None:
+    """Add a step for each address. It is plain SQL, because the ORM would double an add's cost."""
+    rows = []
+    for address, amount in amounts:
+        while amount:  # A sum may be too large for one step.
+            part = max(-1000 * MAX_STEP, min(amount, 1000 * MAX_STEP))
+            rows.append((label, address, digest(label, address), part, problem))
+            amount -= part
+    for some in chunks(rows, 150):
+        state.execute(
+            f"INSERT INTO {table(database)} (counter, address, digest, amount, problem) "
+            f"VALUES {', '.join(['(%s, %s, %s, %s, %s)'] * len(some))}",
+            [value for row in some for value in row],
+        )
+
+
+def delete(database: Database, state: ConnectionState, ids: Sequence[int]) -> None:
+    source = f"FROM {table(database)}"
+    if state.connection.vendor == "mysql":
+        # If InnoDB chose to scan, it would wait for each step that isn't committed yet.
+        source = f"step {source} step FORCE INDEX (PRIMARY)"
+    for some in chunks(ids, 900):
+        state.execute(f"DELETE {source} WHERE id IN ({', '.join(map(str, some))})")
+
+
+class Waiting(NamedTuple):
+    """What one statement saw."""
+
+    #: The sums of the steps, by digest.
+    units: dict[str, int]
+    folds: int
+    saved_through: int
+
+
+def waiting(
+    database: Database, state: ConnectionState, label: str, digests: Sequence[str]
+) -> Waiting:
+    progress = f"{database.catalog.prefix or ''}{CounterProgress._meta.db_table}"
+    rows = state.query(
+        f"SELECT digest, SUM(amount), 0 FROM {table(database)} WHERE problem = '' "
+        f"AND digest IN ({', '.join(['%s'] * len(digests))}) GROUP BY digest "
+        f"UNION ALL SELECT '', folds, saved_through FROM {progress} WHERE counter = %s",
+        [*digests, label],
+    )
+    units = {name: int(total) for name, total, _ in rows}
+    return Waiting(units, units.pop("", 0), max((int(row[2]) for row in rows), default=0))
+
+
+def progress_of(state: ConnectionState, label: str) -> CounterProgress:
+    with state.untracked():
+        rows = CounterProgress.objects.using(state.connection.alias)
+        return rows.get_or_create(pk=label, defaults={"nonce": secrets.token_hex(16)})[0]
+
+
+def exclusively(
+    state: ConnectionState, label: str, work: Callable[[CounterProgress], Item]
+) -> Item | None:
+    """Do the work in a transaction, with the counter's progress locked and then stored.
+
+    Returns None rather than wait for a lock, since a request may be doing this.
+    """
+    connection, dialect = state.connection, state.dialect
+    rows = CounterProgress.objects.using(connection.alias).filter(pk=label)
+    is_ours = not state.is_open  # Inside a test, it is the test's.
+    transaction: Any = atomic(using=connection.alias)
+    if is_ours:
+        transaction = dialect.unobtrusive_transaction(connection, state.query)
+    try:
+        with transaction:
+            if connection.vendor == "mysql" and is_ours:
+                # With no patience at all, MariaDB's SKIP LOCKED fails at a locked row.
+                state.execute("SET SESSION innodb_lock_wait_timeout = 1")
+            with state.untracked():
+                progress = rows.select_for_update(skip_locked=True).first()
+            if progress is None:
+                return None
+            result = work(progress)
+            with state.untracked():
+                progress.save()
+            return result
+    except OperationalError as error:
+        if dialect.is_busy(error.__cause__):
+            return None
+        raise
+
+
+def find_rows(
+    contract: CounterContract, rows: QuerySet[Any], keys: Sequence[tuple[Any, ...]], *columns: Any
+) -> dict[tuple[Any, ...], tuple[Any, ...]]:
+    """For each key that has a row, the row's own primary key and these columns."""
+    names = [part.field.attname for part in contract.key_fields]
+    listed, width = rows.order_by().values_list(*names, *columns), len(names)
+    found: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+
+    def split(row: tuple[Any, ...]) -> tuple[Any, ...]:
+        return contract.identify((row[:width],))[0], *row[width:]
+
+    for some in chunks(keys):
+        matched = map(split, listed.filter(pk__in=[as_pk(key) for key in some]))
+        found |= {row[0]: row for row in matched}
+    for key in keys:
+        # The database may take two spellings of a text for one key.
+        if key not in found and any(isinstance(part, str) for part in key):
+            found.update((key, split(row)) for row in listed.filter(pk=as_pk(key))[:1])
+    return found
+
+
+def as_pk(key: tuple[Any, ...]) -> Any:
+    return key[0] if len(key) == 1 else key
