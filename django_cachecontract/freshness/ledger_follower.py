@@ -26,7 +26,7 @@ from ..backends.redis.ledger import (
     Ledger,
     Report,
     offset_of,
-    parse_outbox_id,
+    parse_number,
     split_keys,
 )
 from ..context import next_sequence
@@ -199,7 +199,7 @@ class LedgerFollower(Follower):
             if ahead >= 0 and (cursor := report.cursor):
                 # Where to go on from in the outbox, should we leave. The newest row is the first
                 # that a restore of the database would remove, and Redis may not be there to notice.
-                self._cursor, newest = cursor, parse_outbox_id(report.newest_outbox_id)
+                self._cursor, newest = cursor, parse_number(report.newest_outbox_id)
                 self._seen = {newest} if newest else set()
             self.fresh_as_of = max(self.fresh_as_of, question.time - report.watermark_age)
             self._note_check(question.sequence, question.time)

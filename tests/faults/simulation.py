@@ -133,6 +133,13 @@ class _SimulatedClient(_Client):
     def ask(self, *command):
         return self.breaker.call(self._simulate, lambda now: self._send([command]))[0]
 
+    def ask_all(self, commands):
+        """One at a time, since other clients can get between them."""
+        return [self._ask_time() if each == (b"TIME",) else self.ask(*each) for each in commands]
+
+    def _ask_time(self):
+        return self.breaker.call(self._simulate, lambda now: divmod(now, 1_000_000))
+
     def run(self, script, keys, args, later=None, then=None):
         def run(now):
             return self._run(script, (len(keys), *keys, *args, now), None, None)[0]

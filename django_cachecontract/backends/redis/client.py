@@ -11,7 +11,7 @@ from typing import Any
 
 import redis
 from django.conf import settings
-from redis.exceptions import NoScriptError
+from redis.exceptions import AskError, ClusterCrossSlotError, NoScriptError
 
 from ...compat.interrupts import is_interruption
 from ...conf import config, on_reset
@@ -56,8 +56,12 @@ class RedisClient:
     def ask(self, *command: Any) -> Any:
         return self.breaker.call(self._send, (command,))[0]
 
+    def ask_all(self, commands: Sequence[Command]) -> list[Any]:
+        """A few commands in one round trip, with their replies as Redis sent them."""
+        return self.breaker.call(self._send, commands)
+
     def pipeline(self, commands: Sequence[Command], *, strict: bool = True) -> list[Any]:
-        """Run commands in one round trip. Unless ``strict``, a refused command gives its error."""
+        """Commands for any nodes, by redis-py. Unless ``strict``, a refusal is a reply."""
 
         def run() -> list[Any]:
             pipeline = self.client.pipeline(transaction=False)
@@ -109,18 +113,13 @@ class RedisClient:
             error.may_have_run = sent and not isinstance(error.__cause__, redis.ResponseError)
             raise
 
-    async def try_on_loop(
-        self, script: Script, keys: Sequence[Any], args: Sequence[Any], then: Command
-    ) -> list[Any] | None:
-        """``run()`` on a connection that is open already. None means that a thread has to do it."""
+    async def try_on_loop(self, commands: Sequence[Command]) -> list[Any] | None:
+        """``ask_all()`` on a connection that is open already. None if a thread has to do it."""
         # Windows's event loop can't watch a socket that it doesn't own.
         if os.name == "nt" or self.breaker.is_open or not (connection := _take(self._idle)):
             return None
-        commands = ((b"EVALSHA", script.sha, len(keys), *keys, *args), then)
         try:
             replies = await connection.aexchange(commands, config().REDIS_TIMEOUT)
-        except NoScriptError:
-            replies = None
         except BaseException as error:
             self._hang_up(connection, self._idle)
             if is_interruption(error):
@@ -134,12 +133,7 @@ class RedisClient:
     def check_health(self) -> None:
         """Raise if Redis is unfit in a way that the next command may not show."""
         # A cluster's node answers for its own keys, so the breaker would close and open for ever.
-        try:
-            self._send([(b"EVAL", b"return 1", 2, *(f"{self.key_prefix}cc:{n}" for n in "ab"))])
-        except redis.ResponseError as error:
-            if "same slot" in str(error):
-                raise aliases.UndeclaredCluster from error
-            raise
+        self._send([(b"EVAL", b"return 1", 2, *(f"{self.key_prefix}cc:{n}" for n in "ab"))])
 
     def _connect(self) -> Any:
         return aliases.connect(self._alias)
@@ -169,6 +163,8 @@ class RedisClient:
             self._hang_up(connection, self._idle)
             if reused and isinstance(error, redis.ConnectionError):
                 return self._send(commands, later)  # Servers close connections that sit idle.
+            if isinstance(error, ClusterCrossSlotError | AskError):  # MOVED is a kind of ASK.
+                raise aliases.UndeclaredCluster from error
             raise
         self._idle.append(connection)
         return replies

@@ -143,8 +143,9 @@ local function write_log(from, to, words)
   redis.call('SETRANGE', log, whole((from - start) * WORD), words)
 end
 
--- Invalidate the packed dependency keys, and move the head to a new position.
-local function append(packed, nonce, capacity)
+-- Invalidate the packed dependency keys, and move the head to a new position. Any further
+-- arguments are fields and values to set in the state.
+local function append(packed, nonce, capacity, ...)
   local from = head and offset_of(head) or 0
   local to = from + math.floor(#packed / WORD) + 1
   local fields, offset = {}, whole(to)
@@ -160,22 +161,26 @@ local function append(packed, nonce, capacity)
   for i = 1, #packed, WORD do
     fields[count + 1], fields[count + 2], count = packed:sub(i, i + WORD - 1), offset, count + 2
   end
-  fields[count + 1], fields[count + 2], fields[count + 3], fields[count + 4] = head, offset, 'head', head
+  fields[count + 1], fields[count + 2] = head, offset
+  fields[count + 3], fields[count + 4] = 'head', head
   in_chunks('HSET', index, fields)
   write_log(from, to, packed .. head:sub(-WORD))
+  is_new = redis.call('HSET', state, 'head', head, ...) > 0 or is_new
   if is_new or redis.call('PTTL', log) == -1 then keep_for_a_day() end
 end
 
 if operation == 'deliver' then
   local packed, nonce, capacity, delivered = unpack(ARGV, 2)
-  append(packed, nonce, capacity)
-  -- These ids spare the drain a second delivery, and show it when the database has lost a commit.
   local ids = split(delivered)
-  if #ids > 0 then
+  if #ids == 0 then
+    append(packed, nonce, capacity)
+  else
+    -- Followers remember the newest id, in case the database and Redis both lose it.
+    append(packed, nonce, capacity, 'newest', ids[#ids])
+    -- The ids spare the drain a second delivery, and show it when the database has lost a commit.
     local waiting = redis.call('SCARD', outbox_ids)
     if waiting < 20000 then in_chunks('SADD', outbox_ids, ids) end
-    -- Followers remember the newest, in case the database and Redis both lose it.
-    if redis.call('HSET', state, 'newest', ids[#ids]) == 1 or waiting == 0 then keep_for_a_day() end
+    if waiting == 0 then keep_for_a_day() end
   end
   return report()
 end
@@ -195,7 +200,7 @@ if operation == 'begin_drain' then
     redis.call('HSET', state, 'cursor', 'new')
     head = false
   end
-  if not head then append('', nonce) end
+  if head then redis.call('HSET', state, 'head', head) else append('', nonce) end
   keep_for_a_day()
   return {report(), redis.call('SMEMBERS', outbox_ids)}
 end

@@ -21,6 +21,8 @@ without everything that came after it*. The same history is kept in two forms, a
   believe a stretch only if it starts with their own position and ends with the head. Its front is
   cut off as it grows. A process that it no longer reaches asks the index instead.
 
+A small hash, the **state**, has a copy of the head, and the drain's cursor and watermark.
+
 So eviction, a flush, a restore or garbage can only cause misses. They can also lose deliveries,
 and ``freshness.drain`` bounds how long that lasts. ``ledger.lua`` has the operations.
 """
@@ -51,7 +53,7 @@ FORMAT = "2"
 POSITION_BYTES = 12
 #: The log holds at least this many words, and no process reads more to catch up. As in the script.
 LOG_WORDS = 32_768
-#: This much of the log is asked for along with a script, before anyone knows how much is new.
+#: This much of the log is asked for with each question, before anyone knows how much is new.
 FIRST_READ_BYTES = 2**16
 #: Other clients wait while the script runs, so it gets this many bytes at a time.
 MAX_STORED_AT_ONCE = 2**22
@@ -119,8 +121,8 @@ def offset_of(position: bytes) -> int:
     return int.from_bytes(position[:6])
 
 
-def parse_outbox_id(text: bytes) -> int:
-    """Garbage gives 0, which matches no row, and so is taken for a restored database."""
+def parse_number(text: bytes) -> int:
+    """Garbage gives 0, which is no watermark and no row's outbox id."""
     return int(text) if text.removeprefix(b"-").isdigit() and len(text) < 21 else 0
 
 
@@ -132,9 +134,27 @@ def _log_start(offset: int) -> int:
 def _between(position: bytes, head: bytes, stretch: bytes) -> bytes | None:
     """The words after ``position`` up to ``head``, if this stretch of the log has both."""
     end = (offset_of(head) - offset_of(position) + 1) * WORD
-    if stretch[:WORD] == position[-WORD:] and stretch[end - WORD : end] == head[-WORD:]:
-        return stretch[WORD:end] or None
+    if (
+        end > WORD
+        and stretch[:WORD] == position[-WORD:]
+        and stretch[end - WORD : end] == head[-WORD:]
+    ):
+        return stretch[WORD:end]
     return None
+
+
+def report_of(position: bytes, replies: list[Any]) -> Report:
+    """From the replies to ``Ledger.check_commands()``."""
+    (head, watermark, cursor, newest), (seconds, microseconds), stretch = replies
+    head = head if head and len(head) == POSITION_BYTES else b""
+    return Report(
+        b"" if head == position else _between(position, head, stretch),
+        head,
+        int(seconds) * 1_000_000 + int(microseconds),
+        parse_number(watermark or b""),
+        cursor or b"",
+        newest or b"",
+    )
 
 
 def _spaced(outbox_ids: Iterable[int]) -> str:
@@ -153,24 +173,31 @@ class Ledger:
         names = ("ledger", "old-ledger", "log", "state", "outbox-ids", "drain")
         self._drain_keys = [self.slot_prefix + f"{FORMAT}:{name}".encode() for name in names]
         self._keys = self._drain_keys[:-1]
-        self._index, _, self._log, *_ = self._keys
+        _, _, self._log, self._state, _ = self._keys
 
     def catch_up(self, position: bytes = b"") -> Report:
-        return self._run_from(position, self._keys, (b"catch_up",))[0]
+        if not (position and self.redis.has_one_slot):  # A cluster has no one TIME to ask for.
+            return self._run_from(position, self._keys, (b"catch_up",))[0]
+        replies = self._call(self.redis.ask_all, self.check_commands(position))
+        report = report_of(position, replies)
+        if report.news is None:
+            return report._replace(news=self._news(position, report.position, b""))
+        return report
 
     async def try_catching_up(self, position: bytes) -> Report | None:
         """``catch_up()`` on the event loop. None if it takes more than one quick round trip."""
-        first_read = self._first_read(position)
-        replies = await self.redis.try_on_loop(_SCRIPT, self._keys, (b"catch_up",), first_read)
-        if replies is None:
-            return None
-        reply, stretch = replies
-        news = b"" if reply[0] == position else _between(position, reply[0], stretch)
-        return None if news is None else Report(news, *reply)
+        replies = await self.redis.try_on_loop(self.check_commands(position))
+        report = replies and report_of(position, replies)
+        return report if report and report.news is not None else None
+
+    def check_commands(self, position: bytes) -> tuple[Command, ...]:
+        """What every scope asks, so not a script, which would cost Redis five times as much."""
+        progress = (b"HMGET", self._state, b"head", b"watermark", b"cursor", b"newest")
+        return progress, (b"TIME",), self._first_read(position)
 
     def ends_at(self, position: bytes) -> bool:
-        """Whether there is nothing to catch up on. Quicker than asking the script."""
-        return bool(self._call(self.redis.ask, b"HGET", self._index, b"head") == position)
+        """Whether there is nothing to catch up on."""
+        return bool(self._call(self.redis.ask, b"HGET", self._state, b"head") == position)
 
     def recheck(self, position: bytes, head: bytes, keys: Iterable[bytes]) -> set[bytes] | None:
         """Those of the keys that may have been invalidated between the two positions.
@@ -258,7 +285,7 @@ class Ledger:
         reply = self._run(self._drain_keys, b"begin_drain", *args)
         if not reply:
             return None
-        outbox_ids = set(map(parse_outbox_id, reply[1]))
+        outbox_ids = set(map(parse_number, reply[1]))
         return DrainStart(Report(None, *reply[0]), outbox_ids, nonce, time, reconnections)
 
     def finish_drain(self, start: DrainStart, page: DrainedPage, keys: Collection[bytes]) -> bool:
