@@ -61,7 +61,6 @@ class Scope:
     """One unit of work: one freshness check, one memo."""
 
     __slots__ = (
-        "counter_adds",
         "has_locked",
         "memo_room",
         "observer",
@@ -92,8 +91,6 @@ class Scope:
         self.written: set[bytes] | None = set()
         #: Whether it has taken a database lock, and so relies on reading the present.
         self.has_locked = False
-        #: On the outermost scope: what it has added to buffered counters.
-        self.counter_adds: dict[object, Any] | None = None
 
     def forget_reads(self) -> None:
         """Free the memos now, rather than when the garbage collector finds the scope."""

@@ -126,7 +126,7 @@ def _hot_specimens(look: _Look) -> list[Specimen]:
 
 
 def _redis_time(ledger: Ledger) -> int:
-    return ledger.catch_up(b"").now // 1_000_000
+    return ledger.catch_up().now // 1_000_000
 
 
 def _list(ledger: Ledger, contract: Contract, keys: list[bytes]) -> None:
@@ -137,7 +137,7 @@ def _list(ledger: Ledger, contract: Contract, keys: list[bytes]) -> None:
         ("ZREMRANGEBYRANK", name, 0, -MAX_HOT - 1),
     ]
     # A full Redis refuses this, which costs a miss and is no reason to open the breaker.
-    keyspace.send(ledger.redis, commands, strict=False)
+    ledger.redis.pipeline(commands, strict=False)
 
 
 def refresh(time_limit: float = float("inf")) -> int:
@@ -160,12 +160,12 @@ def _due(database: Database, contract: Contract) -> list[Specimen]:
     if ledger is None:
         return []
     command = ("ZRANGE", _list_key(ledger, contract), _redis_time(ledger), "+inf", "BYSCORE")
-    [hot] = keyspace.send(ledger.redis, [command], strict=False)
+    [hot] = ledger.redis.pipeline([command], strict=False)
     hot = [key for key in hot if key.startswith(ledger.entry_prefix)] if type(hot) is list else []
     fine = keyspace.valid_entries(database.follower, hot, _lead(contract))
     # An invalidated entry stays until it expires, and still knows its key.
     keys = [] if fine is None else [key for key in hot if key not in fine]
-    blobs = keyspace.send(ledger.redis, [("GET", key) for key in keys], strict=False)
+    blobs = ledger.redis.pipeline([("GET", key) for key in keys], strict=False)
     found = (sampling.from_blob(contract, *pair) for pair in zip(keys, blobs, strict=True))
     return [specimen for specimen in found if specimen]
 

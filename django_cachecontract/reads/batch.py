@@ -189,27 +189,24 @@ class BatchRead:
 
         Returns the rest, each with its lease's owner, or None where there is no lease to wait for.
         """
+        started = clock.now()
+        sequence, replies = self._fetch(misses, owner, lease, started)
+        if not self.prove():
+            self.is_unproven, sequence = True, 0
+        if not replies:
+            return [(miss, None) for miss in misses]
         rest: list[tuple[Miss, int | None]] = []
-        while misses:
-            started = clock.now()
-            sequence, replies = self._fetch(misses, owner, lease, started)
-            if not self.prove():
-                self.is_unproven, sequence = True, 0
+        for miss, (reply, number) in zip(misses, replies, strict=True):
             if not sequence:
                 # Nothing in this reply can be trusted, but its leases must still be released.
-                granted = {
-                    m.id for m, (reply, _) in zip(misses, replies, strict=False) if reply == owner
-                }
-                return rest + [(miss, owner if miss.id in granted else None) for miss in misses]
-            for miss, (reply, number) in zip(misses, replies, strict=False):
-                if isinstance(reply, bytes):
-                    if not self._adopt(miss, reply, sequence, started + number / 1000):
-                        rest.append((miss, None))
-                elif number and miss.reason is Reason.COLD:
-                    rest.append((miss._replace(reason=Reason.INVALIDATED), reply))
-                else:
-                    rest.append((miss, reply))
-            misses = misses[len(replies) :]  # A reply stops short after a few megabytes.
+                rest.append((miss, owner if reply == owner else None))
+            elif isinstance(reply, bytes):
+                if not self._adopt(miss, reply, sequence, started + number / 1000):
+                    rest.append((miss, None))
+            elif number and miss.reason is Reason.COLD:
+                rest.append((miss._replace(reason=Reason.INVALIDATED), reply))
+            else:
+                rest.append((miss, reply))
         return rest
 
     def _fetch(
@@ -263,7 +260,7 @@ class BatchRead:
                 return  # The reader leaves unanswered keys to the ORM.
             stamp, started = self.moment_of_load()
             synced, fresh_as_of = self.follower.synced, self.follower.fresh_as_of
-            listed, began = bound.catalog.active, perf_counter()
+            revision, began = bound.catalog.revision, perf_counter()
             results = self.ask_source([miss.key for miss in misses])
         except _NOT_FAILURES:
             raise
@@ -290,8 +287,11 @@ class BatchRead:
             reason = refusal or loaded.refusal
             if state.dependency_keys and not state.dependency_keys.isdisjoint(depends_on):
                 reason = Reason.OWN_WRITE
-            elif not (reason or loaded.watches <= listed or bound.database.is_sandbox):
-                reason = Reason.NOT_LISTED_YET
+            elif loaded.watches and not reason:
+                # They must have been listed before the load, and not while it ran.
+                is_listed = bound.database.is_watching(loaded.watches)
+                if not is_listed or bound.catalog.revision != revision:
+                    reason = Reason.NOT_LISTED_YET
             # Before the entry is sized, since pickling makes non-ASCII text hold more memory.
             origin = (self.cache.tenant, miss.key) if bound.contract.may_store_keys else None
             body = b"" if reason else codec.serialise(loaded.raw, seconds, origin)

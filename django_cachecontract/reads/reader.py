@@ -134,8 +134,6 @@ class Reader(Generic[Value]):
         assert cache
         return self._connect(cache)
 
-    access = open
-
     def plan_for(self, contract: Contract, database: Database, state: ConnectionState) -> Plan:
         return database.plan(contract, state)
 

@@ -239,6 +239,3 @@ class ScopedCache:
             bound.contract.label.encode(),
             digest.hex().encode(),
         )
-
-    def holds(self, entry: Entry) -> bool:
-        return self.is_valid(entry, clock.NEVER, frozenset())

@@ -1,6 +1,8 @@
 """Helpers for the tests of a project that uses contracts. Caching works in tests without them."""
 
 from .assertions import assert_hits, assert_misses, capture_reads
+from .counters import fold_counters
+from .events import deliver_events
 from .faults import failing_cache, failing_loader
 from .lifecycle import check_contract
 from .time import advance_clock
@@ -11,6 +13,8 @@ __all__ = [
     "assert_misses",
     "capture_reads",
     "check_contract",
+    "deliver_events",
     "failing_cache",
     "failing_loader",
+    "fold_counters",
 ]
