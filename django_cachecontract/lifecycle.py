@@ -13,7 +13,7 @@ from django.db import connections
 
 from . import clock
 from .backends.connection_state import ConnectionState
-from .context import Scope, current_scope, current_tenant
+from .context import Scope, current_scope, current_tenant, query_block
 from .contracts import registry
 from .freshness.database import Database, databases
 from .signals import idle
@@ -68,27 +68,26 @@ def do_chores() -> None:
         idle.send_robust(None)
 
 
-_task_tokens: dict[str, list[tuple[Token[Scope | None], Token[object]]]] = {}
+_task_tokens: dict[str, list[list[Token[Any]]]] = {}
 
 
 def start_task(task_id: str, **kwargs: object) -> None:
     # An eager task runs inside its caller, whose writes it must see. Like any other, it gets no
-    # tenant, so that it behaves in tests as it will on a worker.
+    # tenant and no cached queries, so that it behaves in tests as it will on a worker.
     scope = Scope(current_scope.get())
-    _task_tokens.setdefault(task_id, []).append(
-        (current_scope.set(scope), current_tenant.set(None))
-    )
+    tokens = [current_scope.set(scope), current_tenant.set(None), query_block.set(None)]
+    _task_tokens.setdefault(task_id, []).append(tokens)
     if needs_early_check():
         check_early(scope)
 
 
 def finish_task(task_id: str, **kwargs: object) -> None:
     if stack := _task_tokens.get(task_id):
-        scope_token, tenant_token = stack.pop()
+        tokens = stack.pop()
         if not stack:
             del _task_tokens[task_id]
-        current_tenant.reset(tenant_token)
-        current_scope.reset(scope_token)
+        for token in tokens:
+            token.var.reset(token)
     if has_chores():
         do_chores()
 

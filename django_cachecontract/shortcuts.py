@@ -11,10 +11,14 @@ from django.db import router
 from django.db.models import ForeignKey, Manager, ManyToOneRel, Model
 from django.http import Http404
 
+from .compat.filters import filters_of, gives_plain_rows, has_same_filters
 from .compat.relations import loaded_relations, set_prefetched
 from .conf import suggest
+from .context import active_tenant
+from .contracts.managers import filters_by_scope
 from .contracts.model_contract import ModelContract
 from .exceptions import InvalidKey
+from .planning.plans import rows_of
 
 if TYPE_CHECKING:
     from .reads.reader import Reader
@@ -66,6 +70,8 @@ def prefetch_cached(
         ours, theirs = theirs, ours  # type: ignore[assignment]
     _check_fit(contract, link, theirs, to_attr)
     _check_database(contract, instances)
+    if link.one_to_many and not to_attr and _is_scoped_otherwise(contract, link.related_model):
+        return instances
 
     # A row that is already there may have been edited or locked, so a copy mustn't replace it.
     unfilled = [each for each in instances if to_attr or not _is_filled(each, link, relation)]
@@ -148,9 +154,20 @@ def _check_fit(contract: ModelContract, link: Any, key: Any, to_attr: str | None
 
 def _is_whole_relation(contract: ModelContract, model: type[Model]) -> bool:
     declared, default = contract.declaration, model._default_manager
-    unfiltered = type(default).get_queryset is Manager.get_queryset
+    unfiltered = type(default).get_queryset is Manager.get_queryset or filters_by_scope(default)
     same_manager = declared.manager == default.name or (declared.manager is None and unfiltered)
     return same_manager and declared.condition is None and contract.limit is None
+
+
+def _is_scoped_otherwise(contract: ModelContract, model: type[Model]) -> bool:
+    """Whether the relation's manager now filters by something other than the contract's tenant."""
+    if not filters_by_scope(model._default_manager):
+        return False
+    rows = model._default_manager.all()
+    if not gives_plain_rows(rows):
+        return True
+    own = rows_of(contract, contract.scoped and active_tenant())
+    return bool(filters_of(rows)) and not has_same_filters(rows, own)
 
 
 def _check_database(contract: ModelContract, instances: Sequence[Model]) -> None:

@@ -1,13 +1,14 @@
-"""Compares querysets by their filters, without compiling or running them."""
+"""Tells what a queryset would do, without running it."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from django.db.models import Lookup, QuerySet
+from django.db.models import Lookup, Manager, Model, QuerySet
 from django.db.models.expressions import Col
 from django.db.models.query import ModelIterable
 from django.db.models.sql import Query
+from django.db.models.sql.where import WhereNode
 
 
 def gives_plain_rows(rows: QuerySet[Any]) -> bool:
@@ -44,3 +45,41 @@ def outline_of_subquery(value: object) -> tuple[object, str] | None:
     """The model and the filters of a queryset or a subquery. None for anything else."""
     query = getattr(value, "query", value)
     return (query.model, str(query.where)) if isinstance(query, Query) else None
+
+
+def base_manager(model: type[Model]) -> Manager[Any]:
+    """The manager that Django follows foreign keys with."""
+    return model._base_manager
+
+
+def without_filters(rows: QuerySet[Any]) -> QuerySet[Any] | None:
+    """The same kind of queryset for every row. None if its filters can't simply be dropped."""
+    query = rows.query
+    if type(query) is not Query or query.is_sliced or (query.where and len(query.alias_map) > 1):
+        return None
+    query.where = WhereNode()
+    return rows
+
+
+def does_more_than_build_rows(rows: QuerySet[Any]) -> bool:
+    """Whether evaluating it takes more than making an instance of its model from each row."""
+    kind, mode = type(rows), getattr(rows, "_fetch_mode", None)
+    hooks = ("__iter__", "_fetch_all", "iterator")
+    return bool(
+        rows._iterable_class is not ModelIterable
+        or rows._prefetch_related_lookups  # type: ignore[attr-defined]
+        or mode is not getattr(QuerySet(rows.model), "_fetch_mode", None)
+        or any(getattr(kind, name) is not getattr(QuerySet, name) for name in hooks)
+    )
+
+
+def columns_used(rows: QuerySet[Any]) -> str:
+    """The query's SQL without its values."""
+    return str(rows.query.sql_with_params()[0])
+
+
+def has_same_filters(one: QuerySet[Any], other: QuerySet[Any]) -> bool:
+    def joins(query: Query) -> dict[str, object]:
+        return {a: table for a, table in query.alias_map.items() if query.alias_refcount[a]}
+
+    return bool(one.query.where == other.query.where and joins(one.query) == joins(other.query))

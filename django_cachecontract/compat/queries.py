@@ -1,4 +1,4 @@
-"""Compiles a queryset, and describes its joins and columns in plain data."""
+"""Compiles a queryset, and describes its columns in plain data."""
 
 from __future__ import annotations
 
@@ -36,26 +36,6 @@ class Sql:
 
 
 @dataclass(frozen=True)
-class Column:
-    alias: str
-    field: Field[Any, Any]
-
-    @property
-    def name(self) -> str:
-        return str(self.field.column).lower()
-
-
-@dataclass(frozen=True)
-class Join:
-    alias: str
-    model: type[Model]
-    #: Pairs of the parent's column and this table's. Empty for the first table.
-    on: tuple[tuple[Column, Column], ...]
-    #: Joined only to be selected: it can't change which rows come back, or their order.
-    only_selected: bool
-
-
-@dataclass(frozen=True)
 class Selection:
     """Where one model's columns are in a result row."""
 
@@ -65,9 +45,9 @@ class Selection:
     related: tuple[Selection, ...]
 
 
-def last_condition(queryset: QuerySet[Any]) -> Any:
-    """The lookup that the last ``filter()`` added."""
-    return queryset.query.where.children[-1]
+def last_column_filtered(queryset: QuerySet[Any]) -> Any:
+    """The column that the last ``filter()`` tested."""
+    return getattr(queryset.query.where.children[-1], "lhs", None)
 
 
 class Compiled:
@@ -76,7 +56,6 @@ class Compiled:
         with timezone.override(None):  # Its rows are shared by readers in every time zone.
             text, params = compiler.as_sql()
         self._describe(compiler, Sql(text, tuple(params)))
-        self._queryset = queryset
 
     @classmethod
     def of(cls, compiler: Any, sql: Sql | None = None) -> Compiled:
@@ -92,60 +71,13 @@ class Compiled:
             pairs = isinstance(expression, ColPairs)
             self._selected += expression.get_cols() if pairs else [expression]
 
-    def place_of(self, column: Column) -> int | None:
-        for place, selected in enumerate(self._selected):
-            if isinstance(selected, Col) and Column(selected.alias, selected.target) == column:
+    def place_of(self, column: Any) -> int | None:
+        """Where the column is in a result row, if it is selected."""
+        for place, selected in enumerate(self._selected if isinstance(column, Col) else ()):
+            is_same_table = isinstance(selected, Col) and selected.alias == column.alias
+            if is_same_table and selected.target == column.target:
                 return place
         return None
-
-    def column_of(self, condition: Any) -> Column:
-        return Column(condition.lhs.alias, condition.lhs.target)
-
-    def joins(self) -> list[Join]:
-        """The tables in the FROM clause, parents first."""
-        # Compiling undoes the joins that it adds, so set up a copy and stop there.
-        query: Any = self._queryset.query.chain()
-        query.get_compiler(connection=self._connection).pre_sql_setup()
-        bare: Any = self._queryset.query.chain()
-        bare.select_related = False
-        bare.get_compiler(connection=self._connection).pre_sql_setup()
-        self._from = query.alias_map
-        found = []
-        for alias, table in query.alias_map.items():
-            if not query.alias_refcount[alias]:
-                continue
-            if table.parent_alias is None:
-                found.append(Join(alias, query.model._meta.concrete_model, (), False))
-                continue
-            on = tuple(
-                (Column(table.parent_alias, ours), Column(alias, theirs))
-                for ours, theirs in table.join_fields
-            )
-            may_drop_rows = table.join_type == "INNER JOIN" and not getattr(
-                table.join_field, "db_constraint", False
-            )
-            decides = may_drop_rows or bool(bare.alias_refcount.get(alias))
-            found.append(Join(alias, on[0][1].field.model, on, not decides))
-        return found
-
-    def distinct(self, column: Column, conditions: Sequence[Any], limit: int) -> Sql:
-        """SQL for the values that a column takes in the rows that meet ``conditions`` alone."""
-        self.joins()
-        needed = set()
-        for alias in [column.alias, *(condition.lhs.alias for condition in conditions)]:
-            while alias is not None:
-                needed.add(alias)
-                alias = self._from[alias].parent_alias
-        needed.add(next(iter(self._from)))
-        compile_part = self._compiler.compile
-        selected, _ = compile_part(Col(column.alias, column.field))
-        source = [compile_part(table) for alias, table in self._from.items() if alias in needed]
-        where = [compile_part(condition) for condition in conditions]
-        return Sql(
-            f"SELECT DISTINCT {selected} FROM {' '.join(sql for sql, _ in source)} "
-            f"WHERE {' AND '.join(sql for sql, _ in where) or '1 = 1'} LIMIT {limit}",
-            tuple(param for _, params in source + where for param in params),
-        )
 
     def converters(self) -> dict[int, Callable[[Any], Any]]:
         """By place in the row: what turns the driver's value into the field's."""

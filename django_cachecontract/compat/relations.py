@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from typing import Any
+from weakref import ref
 
-from django.db.models import Model
+from django.db.models import Model, QuerySet
+from django.db.models.base import ModelState
+from django.db.models.fields.files import FieldFile
 
 _DJANGOS = {"_state", "_prefetched_objects_cache", "_django_version"}
+ORM_OBJECTS = (FieldFile, ModelState, QuerySet)
 
 
 def own_attributes(held: dict[str, Any]) -> dict[str, Any]:
@@ -27,3 +31,34 @@ def set_prefetched(instance: Model, accessor: str, rows: list[Model]) -> None:
     queryset = getattr(instance, accessor).get_queryset()
     queryset._result_cache, queryset._prefetch_done = rows, True
     prefetched[accessor] = queryset
+
+
+def parts_of_orm_object(value: Any) -> dict[str, object] | None:
+    """What tells one of ``ORM_OBJECTS`` from another, without I/O. None if nothing does."""
+    if isinstance(value, FieldFile):
+        held = vars(value)
+        is_stored = held["_committed"] and held["_file"] is None
+        return {"name": value.name, "field": value.field} if is_stored else None
+    if isinstance(value, ModelState):
+        return {"db": value.db, "adding": value.adding, "relations": value.fields_cache}
+    # Its filters matter even once it has rows, since the function may filter it further.
+    sql, params = value.query.chain().get_compiler(value.db, elide_empty=False).as_sql()
+    return {
+        "sql": sql,
+        "params": [*params],
+        "using": value._db,
+        "form": value._iterable_class,
+        "prefetches": value._prefetch_related_lookups,
+        "known": value._known_related_objects,
+        "rows": value._result_cache,
+    }
+
+
+def link_peers(instances: list[Any]) -> list[Any]:
+    """Let ``FETCH_PEERS`` load a relation for the whole list again, which pickling undoes."""
+    mode = getattr(getattr(instances[0], "_state", None), "fetch_mode", None) if instances else None
+    if getattr(mode, "track_peers", False):
+        peers = list(map(ref, instances))
+        for instance in instances:
+            instance._state.peers = peers
+    return instances

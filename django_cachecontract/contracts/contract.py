@@ -4,18 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import fields
-from typing import Any, TypeAlias
+from typing import Any
 
-from django.apps import apps
 from django.db import DEFAULT_DB_ALIAS, router
-from django.db.models import ForeignKey, Model
+from django.db.models import Model
 
 from ..conf import config, positive_number, suggest
 from ..exceptions import InvalidContract
 from .declarations import SHARED, Declaration, Vary
+from .keys import AnyField
+from .policy import find_model, model_labels
 from .sensitivity import access_data
-
-TenantField: TypeAlias = "ForeignKey[Any, Any]"
 
 DEFAULT_TTL = 300.0
 DEFAULT_NEGATIVE_TTL = 30.0
@@ -65,8 +64,10 @@ class Contract:
         #: For how long the process's last freshness check is trusted. 0 checks in every scope.
         self.check_every = self._check_every()
         self.vary: tuple[Vary, ...] = tuple(map(self._vary, as_tuple(self._term("vary"))))
-        #: Other models that are read, each with its tenant field if only that tenant's rows are.
-        self.depends: dict[type[Model], TenantField | None] = self._depends()
+        #: Other models to watch, each with the fields that lead to its tenant, if those are named.
+        self.depends: dict[type[Model], tuple[AnyField, ...]] = self._depends()
+        #: The model whose database the last computation turned out to read.
+        self.last_routed_by: type[Model] | None = None
         #: Whether the result can change with no write, so that only expiry bounds it.
         self.changes_with_time = False
         #: Whether an entry in Redis may say which tenant and key it is for.
@@ -81,13 +82,19 @@ class Contract:
     @property
     def routed_by(self) -> type[Model] | None:
         """The model that routers are asked about."""
-        return self.model or next(iter(self.depends), None)
+        return self.model or self.last_routed_by or next(iter(self.depends), None)
 
     @property
     def alias(self) -> str:
         """The database to read. The primary, since a replica may be behind the invalidations."""
         model = self.routed_by
         return router.db_for_write(model) if model and router.routers else DEFAULT_DB_ALIAS
+
+    @property
+    def may_be_sensitive(self) -> bool:
+        """Whether its terms allow for data that decides access."""
+        is_relaxed = self.stale_if_error or self.stale_while_revalidate or self.check_every
+        return bool(self.approved_by) and not is_relaxed
 
     def identify(self, key: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """The key in its one spelling, and its id: the same in plain numbers and text."""
@@ -161,35 +168,30 @@ class Contract:
             return str(by).lower()
         raise self.mistake("E005", f"varies by {by!r}", "Give 'user', 'locale' or a function.")
 
-    def _depends(self) -> dict[type[Model], TenantField | None]:
+    def _depends(self) -> dict[type[Model], tuple[AnyField, ...]]:
         given = self.declaration.depends
         named = given if isinstance(given, Mapping) else dict.fromkeys(as_tuple(given))
-        found = {self._find_model(reference): field for reference, field in named.items()}
-        return {model: self._tenant_field(model, field) for model, field in found.items()}
+        found = {self._find_model(reference): path for reference, path in named.items()}
+        return {model: self._path(model, path) for model, path in found.items()}
 
-    def _tenant_field(self, model: type[Model], name: str | None) -> TenantField | None:
-        if name is None:
-            return None
-        for field in model._meta.concrete_fields:
-            if (
-                self.scoped
-                and isinstance(field, ForeignKey)
-                and name in (field.name, field.attname)
-            ):
-                return field
-        raise self.wrongly_narrowed(model)
+    def _path(self, model: type[Model], path: str | None) -> tuple[AnyField, ...]:
+        steps: list[AnyField] = []
+        for name in str(path).split("__") if path is not None else ():
+            reached = steps[-1].related_model if steps else model
+            columns = reached._meta.concrete_fields if reached and self.scoped else ()
+            step = next((field for field in columns if name in (field.name, field.attname)), None)
+            if step is None:
+                raise self.wrongly_narrowed(model)
+            steps.append(step)
+        return tuple(steps)
 
     def wrongly_narrowed(self, model: type[Model]) -> InvalidContract:
-        hint = "Name that model's foreign key to the tenant, on a tenant-scoped contract."
+        hint = "Name the foreign keys that lead to the tenant, on a tenant-scoped contract."
         return self.mistake("E010", f"can't narrow {model._meta.label} in depends", hint)
 
     def _find_model(self, reference: Any) -> type[Model]:
-        if isinstance(reference, type) and issubclass(reference, Model):
-            return reference
-        known = {m._meta.label: m for m in apps.get_models(include_auto_created=True)}
-        own_app = self.label.partition(".")[0]
-        for label, model in known.items():
-            if label.lower() in (str(reference).lower(), f"{own_app}.{reference}".lower()):
-                return model
+        in_own_app = f"{self.label.partition('.')[0]}.{reference}"
+        if model := find_model(reference) or find_model(in_own_app):
+            return model
         what = f"depends on {reference!r}, which isn't a model"
-        raise self.mistake("E010", what, suggest(reference, list(known)))
+        raise self.mistake("E010", what, suggest(reference, model_labels()))

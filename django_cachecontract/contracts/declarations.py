@@ -60,6 +60,7 @@ class CachedRow(ModelDeclaration):
     """One instance, by a key that is unique within its tenant."""
 
     select_related: str | Sequence[str] = ()
+    defer: str | Sequence[str] = ()
     write_through: bool = False
     existence_filter: bool = False
 
@@ -69,6 +70,7 @@ class CachedList(ModelDeclaration):
     """The instances that share a key, in order."""
 
     select_related: str | Sequence[str] = ()
+    defer: str | Sequence[str] = ()
     order_by: Any = ()
     limit: int | None = None
 

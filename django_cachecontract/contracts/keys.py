@@ -76,7 +76,14 @@ class KeyField:
             raise TypeError
         if isinstance(target, models.BooleanField) and isinstance(value, str):
             value = value.strip().capitalize()
-        clean = target.to_python(value)
+        try:
+            clean = target.to_python(value)
+        except (ValidationError, TypeError):
+            if self.is_built_in:
+                raise
+            # A custom field may wrap its values on loading, and unwrap them only for a query.
+            value = target.get_prep_value(value)
+            clean = target.to_python(value)
         if isinstance(target, models.CharField | models.TextField):
             # to_python() would take anything, by its str().
             if type(clean) is str and not isinstance(value, str | int | UUID):

@@ -10,15 +10,16 @@ from django.db import models
 from django.db.models import Model, Q, QuerySet
 from django.db.models.functions import Now, Random
 
+from ..compat.filters import does_more_than_build_rows
 from ..conf import positive_number, suggest
 from ..exceptions import InvalidKey
 from .contract import as_tuple
 from .declarations import CachedList, CachedRow, CachedValue, ModelDeclaration
 from .keys import AnyField, KeyField
+from .managers import filters_by_scope, follows_language, has_own_base_manager, unfiltered_rows
 from .table_contract import TableContract
 
 MAX_LIST_ROWS = 10_000
-_AMBIENT_MANAGERS = ("django.contrib.sites.", "django_scopes.", "django_multitenant.")
 
 
 class ModelContract(TableContract):
@@ -36,11 +37,10 @@ class ModelContract(TableContract):
         self.existence_filter: bool = getattr(declaration, "existence_filter", False)
         self.select_related: tuple[str, ...] = as_tuple(getattr(declaration, "select_related", ()))
         self.key_fields = [KeyField(field, self.label) for field in self._key_fields()]
-        # A custom field may be an encrypted one.
-        self.may_store_keys = not self.vary and all(part.is_built_in for part in self.key_fields)
         self._clean_type = self.key_fields[0].clean_type if len(self.key_fields) == 1 else None
         self.order_by = self._ordering() if self.is_list else ()
         self.limit = self._limit()
+        self.defer = tuple(map(self._deferred, as_tuple(getattr(declaration, "defer", ()))))
         if isinstance(declaration, CachedValue) and not callable(self.loader):
             raise self.mistake("E005", "has no loader", "Give a function that takes a queryset.")
         if self.is_row and not self._key_is_unique():
@@ -48,6 +48,12 @@ class ModelContract(TableContract):
             raise self.mistake("E003", "has a key that isn't unique within its tenant", hint)
         self._check_query()
         self.guard_access_data()
+        #: Whether the SQL can't be compiled once, or its rows don't simply become instances.
+        self.needs_queryset = False
+        if self.has_entries and (declaration.manager or has_own_base_manager(model)):
+            self._follow_manager()
+        # A custom field may be an encrypted one.
+        self.may_store_keys = not self.vary and all(part.is_built_in for part in self.key_fields)
 
     def identify(self, key: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         fields = self.key_fields
@@ -64,9 +70,8 @@ class ModelContract(TableContract):
         return key, tuple([part.plain(value) for part, value in zip(fields, key, strict=True)])
 
     def all_rows(self) -> QuerySet[Any]:
-        # A default manager may filter by ambient state that the key doesn't hold.
         if self.declaration.manager is None:
-            return QuerySet(self.model)
+            return unfiltered_rows(self.model)
         return self.model._meta.managers_map[self.declaration.manager].all()
 
     def shaped(self, rows: QuerySet[Any]) -> QuerySet[Any]:
@@ -75,6 +80,8 @@ class ModelContract(TableContract):
             rows = rows.filter(self.declaration.condition)
         if self.select_related:
             rows = rows.select_related(*self.select_related)
+        if self.defer:
+            rows = rows.defer(*self.defer)
         return rows if self.loader else rows.order_by(*self.order_by)
 
     def _key_fields(self) -> Iterator[AnyField]:
@@ -101,6 +108,25 @@ class ModelContract(TableContract):
             hint = f"Give a whole number from 1 to {MAX_LIST_ROWS}."
             raise self.mistake("E005", f"has limit={given!r}", hint)
         return int(limit)
+
+    def _deferred(self, path: Any) -> str:
+        """The path of a column of the model, or of a row in ``select_related``."""
+        *relations, name = str(path).split("__")
+        model = self.model
+        joins = [str(each).split("__") for each in self.select_related]
+        if relations and not any(join[: len(relations)] == relations for join in joins):
+            hint = "Defer columns of the model, or of the rows in select_related."
+            raise self.mistake("E001", f"defers {path!r}, which it doesn't load", hint)
+        if relations:
+            *_, model = self._models_joined("__".join(relations))
+        field = self.column(model, name, "defer")
+        full = [*relations, field.name]
+        is_key = not relations and any(part.field == field for part in self.key_fields)
+        is_join = any(join[: len(full)] == full for join in joins)
+        if is_key or is_join or field.primary_key or field in model._meta.pk_fields:
+            hint = "It needs its primary key, its key and the foreign keys in select_related."
+            raise self.mistake("E001", f"can't defer {path!r}", hint)
+        return "__".join(full)
 
     def _key_is_unique(self) -> bool:
         known = {part.field for part in self.key_fields}
@@ -130,8 +156,7 @@ class ModelContract(TableContract):
         if manager is not None and manager not in self.model._meta.managers_map:
             hint = suggest(manager, list(self.model._meta.managers_map))
             raise self.mistake("E001", f"names the unknown manager {manager!r}", hint)
-        kinds = type(self.model._meta.managers_map[manager]).__mro__ if manager else ()
-        if any(kind.__module__.startswith(_AMBIENT_MANAGERS) for kind in kinds):
+        if manager and filters_by_scope(self.model._meta.managers_map[manager]):
             what = "names a manager that filters by the current site or scope, unlike its key"
             raise self.mistake("E001", what, "Leave manager out, and name that field as tenant.")
         try:
@@ -144,6 +169,17 @@ class ModelContract(TableContract):
         if any(isinstance(part, Now | Random) for part in parts):
             self.bound_by_expiry()
 
+    def _follow_manager(self) -> None:
+        def sample() -> QuerySet[Any]:
+            names = [part.field.attname for part in self.key_fields]
+            return self.shaped(self.all_rows().filter(**{f"{n}__isnull": False for n in names}))
+
+        is_translated = follows_language(sample)
+        if is_translated and "locale" not in self.vary:
+            self.vary += ("locale",)
+        self.needs_queryset = is_translated or does_more_than_build_rows(self.all_rows())
+        self.is_computed = self.is_computed or self.needs_queryset
+
     def bound_by_expiry(self) -> None:
         self.changes_with_time = True
         self.ttl = min(self.ttl, self.max_stale)
@@ -152,15 +188,18 @@ class ModelContract(TableContract):
     def models_held(self) -> Iterator[type[Model]]:
         yield self.model
         for path in self.select_related:
-            model = self.model
-            for name in str(path).split("__"):
-                joinable = {
-                    field.name: field.related_model
-                    for field in model._meta.get_fields()
-                    if (field.many_to_one or field.one_to_one) and field.related_model
-                }
-                if name not in joinable:
-                    what = f"has {path!r} in select_related, which isn't a relation to one row"
-                    raise self.mistake("E001", what, suggest(name, list(joinable)))
-                model = joinable[name]
-                yield model
+            yield from self._models_joined(path)
+
+    def _models_joined(self, path: str) -> Iterator[type[Model]]:
+        model = self.model
+        for name in str(path).split("__"):
+            joinable = {
+                field.name: field.related_model
+                for field in model._meta.get_fields()
+                if (field.many_to_one or field.one_to_one) and field.related_model
+            }
+            if name not in joinable:
+                what = f"has {path!r} in select_related, which isn't a relation to one row"
+                raise self.mistake("E001", what, suggest(name, list(joinable)))
+            model = joinable[name]
+            yield model

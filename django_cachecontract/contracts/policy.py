@@ -55,7 +55,7 @@ def read_policy(declared: Container[type[Model]]) -> Policy:
         key, declaration = entries[target]
         if declaration is None:
             policy.skipped[model] = f"{key!r} leaves it out."
-        elif target is not model and (reason := _reason_to_skip(model, declaration)):
+        elif target is not model and (reason := reason_to_skip(model, declaration)):
             policy.skipped[model] = reason
         else:
             policy.declarations[model] = declaration
@@ -120,7 +120,7 @@ def _declaration(key: Any) -> CachedQueries | None:
 on_reset(_declaration.cache_clear)
 
 
-def _reason_to_skip(model: type[Model], declaration: CachedQueries) -> str | None:
+def reason_to_skip(model: type[Model], declaration: CachedQueries) -> str | None:
     """Why a wildcard leaves the model out. Only the database knows of views and triggers."""
     if model._meta.app_label == "cachecontract":
         return "It is one of the cache's own tables."

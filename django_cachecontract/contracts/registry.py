@@ -19,13 +19,13 @@ from ..conf import config, on_reset, suggest
 from ..exceptions import InvalidContract
 from .contract import Contract
 from .declarations import CachedList, CachedQueries, CachedRow, CachedValue, Declaration
-from .keys import KeyField, concrete
+from .keys import AnyField, KeyField, concrete
 from .model_contract import ModelContract
 from .policy import Policy, find_model, model_labels, read_policy
 from .queries_contract import QueriesContract
 from .repeats import is_repeat
 from .table_contract import TableContract
-from .tenancy import belongs_to_tenant, kind_of_id
+from .tenancy import kind_of_id, path_to_tenant
 
 AnyContract = TypeVar("AnyContract", bound=Contract)
 
@@ -43,7 +43,7 @@ _KEYED = Kind(ModelContract, "django_cachecontract.reads.reader.Reader")
 kinds: dict[type[Declaration], Kind] = {
     CachedRow: _KEYED,
     CachedList: _KEYED,
-    CachedValue: _KEYED,
+    CachedValue: Kind(ModelContract, "django_cachecontract.reads.value_reader.ValueReader"),
     CachedQueries: Kind(QueriesContract, None),
 }
 
@@ -148,15 +148,23 @@ def _check_tenancy(contract: Contract, tenants: type[Model] | None, ids: KeyFiel
             what = f"leads to {contract.tenant_model!r}, but the tenant model is"
             hint = "All tenant fields must point to one model."
             raise contract.mistake("E006", f"{what} {tenants._meta.label}", hint)
-    for model, field in contract.depends.items():
-        if field and tenants and concrete(field.related_model) is not tenants:
+    for model, path in contract.depends.items():
+        if path and not _holds_tenant_id(model, path[-1]):
             raise contract.wrongly_narrowed(model)
-    if tenants and not contract.scoped and not contract.approved_by:
-        for held in [*contract.models_held(), *contract.depends]:
-            if belongs_to_tenant(held, tenants):
-                what = f"is SHARED, but {held._meta.label} rows belong to a {tenants._meta.label}"
-                hint = "Name the tenant field, or set approved_by to who decided to share them."
-                raise contract.mistake("E007", what, hint)
+    if not contract.scoped and not contract.approved_by:
+        for held in filter(holds_tenant_rows, [*contract.models_held(), *contract.depends]):
+            owner = tenants._meta.label if tenants else "tenant"
+            what = f"is SHARED, but {held._meta.label} rows belong to a {owner}"
+            hint = "Name the tenant field, or set approved_by to who decided to share them."
+            raise contract.mistake("E007", what, hint)
+
+
+def _holds_tenant_id(model: type[Model], field: AnyField) -> bool:
+    """In a project that names no tenant model, any column may."""
+    tenants = tenant_model()
+    if field.related_model:
+        return not tenants or concrete(field.related_model) is tenants
+    return not tenants or field in _tenant_columns().values()
 
 
 def _installed() -> list[type[Model]]:
@@ -286,11 +294,33 @@ def tenant_field() -> KeyField | None:
     """What spells a tenant's id: the tenant model's primary key, or a column that holds one."""
     if model := tenant_model():
         return _key_field(model._meta.pk, f"The tenant ({model._meta.label})")
-    column = next(filter(None, (each.tenant_column for each in _naming_a_tenant())), None)
+    column = next(iter(_tenant_columns().values()), None)
     return _key_field(column, "The tenant") if column else None
 
 
 _key_field = cache(KeyField)
+
+
+@cache
+def _tenant_columns() -> dict[type[Model], AnyField]:
+    """The plain columns that contracts name as their tenant, by the model that has them."""
+    columns = filter(None, (contract.tenant_column for contract in _naming_a_tenant()))
+    return {column.model: column for column in columns}
+
+
+def tenant_column_of(model: type[Model]) -> AnyField | None:
+    """The column of the model's own table that holds its tenant's id, if one does."""
+    tenants, fields = tenant_model(), concrete(model)._meta.local_concrete_fields
+    keys = (f for f in fields if f.related_model and concrete(f.related_model) is tenants)
+    return _tenant_columns().get(concrete(model)) or next(keys, None)
+
+
+def holds_tenant_rows(model: type[Model]) -> bool:
+    """Whether its rows lead to a tenant. The tenants themselves are anyone's to list."""
+    tenants = tenant_model()
+    if tenants and path_to_tenant(model, tenants) not in (None, "pk"):
+        return True
+    return any(path_to_tenant(model, owner) for owner in _tenant_columns())
 
 
 def tenant_id(tenant: object) -> object:
@@ -308,7 +338,7 @@ def tenant_id(tenant: object) -> object:
 def note_change() -> None:
     """Renew the indexes, since a model or a declaration was added."""
     global revision
-    for index in (policy, contracts, query_contracts, tenant_model, tenant_field):
+    for index in (policy, contracts, query_contracts, tenant_model, tenant_field, _tenant_columns):
         index.cache_clear()
     revision += 1
 

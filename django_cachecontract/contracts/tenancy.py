@@ -29,11 +29,6 @@ def path_to_tenant(model: type[Model], tenant_model: type[Model]) -> str | None:
     return min(found)[-1] if found else None
 
 
-def belongs_to_tenant(model: type[Model], tenant_model: type[Model]) -> bool:
-    """Whether its rows lead to a tenant. The tenants themselves are anyone's to list."""
-    return path_to_tenant(model, tenant_model) not in (None, "pk")
-
-
 def kind_of_id(field: AnyField) -> str | None:
     """What a column would hold a tenant's id as. None if it can't hold one."""
     kind = stored_as(field).get_internal_type()

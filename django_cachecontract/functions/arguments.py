@@ -6,13 +6,15 @@ from collections.abc import Container, Mapping, Set
 from copy import copy
 from enum import Enum
 from hashlib import blake2b
+from types import FunctionType, MemberDescriptorType, MethodType
 from typing import Any
+from weakref import ReferenceType
 
-from django.db.models import Model
+from django.db.models import Field, Model
 from django.utils.datastructures import MultiValueDict
 from django.utils.functional import LazyObject, Promise
 
-from ..compat.relations import loaded_relations, own_attributes
+from ..compat.relations import ORM_OBJECTS, loaded_relations, own_attributes, parts_of_orm_object
 from ..contracts.keys import stable_identity
 from ..exceptions import InvalidKey
 
@@ -20,22 +22,25 @@ MAX_DEPTH = 32
 MAX_VALUES = 100_000
 
 
-class Digest(str):
-    """Stands for the arguments, which may be large or private and are not kept."""
-
-    __slots__ = ()
+class UnkeyableInstance(Exception):
+    """Something that was left on an instance has no identity. That isn't the caller's mistake."""
 
 
 def digest(
     label: str, setting: object, arguments: Mapping[str, object], left_out: Container[int] = ()
-) -> Digest:
-    """``setting`` is whatever else decides the result. ``left_out`` names values by their id()."""
-    speller = _Speller(left_out)
-    spelled = [
-        (name, speller.spell(value, f"{label}'s argument {name!r}", 0))
-        for name, value in arguments.items()
-    ]
-    return Digest(blake2b(ascii((setting, spelled)).encode(), digest_size=16).hexdigest())
+) -> bytes:
+    """Stands for the arguments, which may be large or private and are not kept.
+
+    ``setting`` is whatever else decides the result. ``left_out`` names values by their id().
+    """
+    spelled: list[object] = [setting]
+    speller = None
+    for name, value in arguments.items():
+        if type(value) is not int and type(value) is not str:
+            speller = speller or _Speller(left_out)
+            value = speller.spell(value, f"{label}'s argument {name!r}", 0)
+        spelled += name, value
+    return blake2b(ascii(spelled).encode(), digest_size=16).digest()
 
 
 class _Speller:
@@ -65,8 +70,12 @@ class _Speller:
             return ("class", _name(value))
         if kind == "django.contrib.auth.models.AnonymousUser":
             return (kind,)
-        if isinstance(value, Model) or (held and _is_only_its_attributes(value)):
-            return kind, self._object(value, what, depth)
+        if isinstance(value, Model):
+            if not held:
+                stable_identity(value, what)  # It must have been saved.
+            return kind, self._again(value) or self._instance(value, what, depth)
+        if held and (parts := _parts_of(value)) is not None:
+            return kind, self._again(value) or self._attributes(parts, what, depth)
         if isinstance(value, dict | list | tuple | set | frozenset):
             items = [self.spell(item, what, depth, held=held) for item in _items(value)]
             content: object = sorted(items, key=ascii) if isinstance(value, Set) else items
@@ -76,28 +85,32 @@ class _Speller:
         extras = {} if isinstance(value, Enum) else getattr(value, "__dict__", {})
         return kind, content, self._attributes(extras, what, depth)
 
-    def _object(self, value: object, what: str, depth: int) -> object:
+    def _again(self, value: object) -> object:
+        """What stands for an object that has been met before. None the first time."""
         if id(value) in self._seen:
             return ("again", self._seen[id(value)][0])
         self._seen[id(value)] = (len(self._seen), value)
-        if isinstance(value, Model):
-            return self._instance(value, what, depth)
-        return self._attributes(vars(value), what, depth)
+        return None
 
     def _instance(self, instance: Model, what: str, depth: int) -> object:
         """By what it holds. Its primary key alone would let an outdated copy fill the cache."""
-        identity, held = stable_identity(instance, what), dict(instance.__dict__)
-        columns = []
-        for field in instance._meta.concrete_fields:
-            if field.attname in held:
-                value = held.pop(field.attname)
-                plain = value is None or type(value) in (int, str, bool)
-                columns.append(
-                    (field.attname, value if plain else [field.value_to_string(instance)])
-                )
-        # What is left may be annotations, or what a package keeps there, such as a field tracker.
-        extras = own_attributes(held) | loaded_relations(instance)
-        return identity, columns, self._attributes(extras, what, depth)
+        held, columns = dict(instance.__dict__), []
+        try:
+            for field in instance._meta.concrete_fields:
+                if field.attname in held:
+                    value = held.pop(field.attname)
+                    if not (value is None or type(value) in (int, str, bool)):
+                        value = [field.value_to_string(instance)]
+                    columns.append((field.attname, value))
+            # The rest may be annotations, cached properties, or a package's field tracker.
+            extras = own_attributes(held) | loaded_relations(instance)
+            return instance._state.db, columns, self._attributes(extras, what, depth)
+        except UnkeyableInstance:
+            raise
+        except InvalidKey as error:
+            raise UnkeyableInstance(str(error)) from error
+        except Exception as error:  # Looking at other people's objects runs their code.
+            raise UnkeyableInstance(f"{what} raised {type(error).__name__}.") from error
 
     def _attributes(self, held: Mapping[str, object], what: str, depth: int) -> object:
         return [
@@ -106,18 +119,32 @@ class _Speller:
         ]
 
 
-def _name(kind: type) -> str:
+def _name(kind: type | FunctionType) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
-def _is_only_its_attributes(value: object) -> bool:
-    """Whether ``vars()`` shows all of it: it has no slots, and no base that is written in C."""
+def _parts_of(value: Any) -> dict[str, object] | None:
+    """All that an object on an instance is made of, or None if that can't be seen."""
+    if isinstance(value, Field):
+        return {"field": str(value)} if hasattr(value, "model") else None
+    if isinstance(value, ORM_OBJECTS):
+        return parts_of_orm_object(value)
+    if isinstance(value, ReferenceType):
+        return {"target": value()}
+    if isinstance(value, MethodType):
+        return {"self": value.__self__, "function": value.__func__}
+    if isinstance(value, FunctionType):
+        return None if "<" in value.__qualname__ else {"name": _name(value)}
     kind = type(value)
-    return (
-        kind.__new__ is object.__new__
-        and hasattr(value, "__dict__")
-        and not any(vars(base).get("__slots__") for base in kind.__mro__)
-    )
+    if kind is object or kind.__new__ is not object.__new__:
+        return None  # A base that is written in C may hold more than the attributes show.
+    slots = {
+        name: getattr(value, name)
+        for base in kind.__mro__
+        for name, member in vars(base).items()
+        if isinstance(member, MemberDescriptorType) and hasattr(value, name)
+    }
+    return {**getattr(value, "__dict__", {}), **slots}
 
 
 def _items(container: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Renders a template fragment so that it can see only what its key holds."""
+"""Renders a template fragment so that what is kept has seen only what its key holds."""
 
 from __future__ import annotations
 
@@ -12,7 +12,9 @@ from django.utils.functional import SimpleLazyObject
 from django.utils.timezone import get_current_timezone_name
 from django.utils.translation import get_language
 
-from ..exceptions import UndeclaredDependency
+from ..reads.observation import Computation
+from ..reads.outcomes import Reason
+from ..reads.source import computing
 
 _BUILTINS = {"True", "False", "None"}
 #: Tags fetch these whether or not they will use them, as a loop does the loop around it.
@@ -42,14 +44,36 @@ def _current_app(context: Context) -> str | None:
     )
 
 
-def render_alone(label: str, nodes: NodeList, page: Context, given: Mapping[str, Any]) -> str:
-    """Any other variable raises when it is used, rather than render as nothing."""
-    context = _Enclosure(label, page, given)
+def render(nodes: NodeList, page: Context, given: Mapping[str, Any]) -> str:
+    """A fragment that turns out to use the page's own variables is rendered, but not kept."""
+    computation = computing.get()
+    if isinstance(computation, Computation):
+        enclosure = _Enclosure(page, given)
+        try:
+            html = _render(nodes, enclosure)
+        except Exception:
+            if not enclosure.refused:
+                raise
+        if not enclosure.refused:  # {% if %} swallows the errors in its operands.
+            return html
+        computation.refuse(Reason.UNKEYABLE, _advice(enclosure.refused[0]))
+    with page.update(dict(given)):
+        return _render(nodes, page)
+
+
+def _render(nodes: NodeList, context: Context) -> str:
     with context.render_context.push():  # {% cycle %} and the like start afresh.
-        html = nodes.render(context)
-    if context.refused:  # {% if %} swallows the errors in its operands.
-        raise context.refused[0]
-    return str.__str__(html)  # Plain text is immutable, so a hit needn't copy it.
+        return str.__str__(nodes.render(context))  # A hit needn't copy plain text.
+
+
+def _advice(name: str) -> str:
+    if name in ("csrf_token", "csp_nonce", "request"):
+        return f"It uses {name!r}, which differs for each visitor. Move that part out."
+    return f"It uses {name!r}. Add `with {name}={name}`, or pass just the part that it needs."
+
+
+class _NotGiven(Exception):
+    """Stops a rendering that has reached for a variable which the key doesn't hold."""
 
 
 class _Trap(SimpleLazyObject):  # type: ignore[type-arg]
@@ -57,13 +81,12 @@ class _Trap(SimpleLazyObject):  # type: ignore[type-arg]
 
 
 class _Enclosure(Context):
-    def __init__(self, label: str, page: Context, given: Mapping[str, Any]) -> None:
+    def __init__(self, page: Context, given: Mapping[str, Any]) -> None:
         outside = {"csrf_token", *map(str, page.flatten())} - _BUILTINS
         self.traps = {name: _Trap(partial(self.refuse, name)) for name in outside}
         super().__init__(self.traps, page.autoescape, page.use_l10n, page.use_tz)
         self.update(dict(given))
-        self.label = label
-        self.refused: list[UndeclaredDependency] = []
+        self.refused: list[str] = []
         self.template, self.template_name = page.template, page.template_name
         self.render_context = page.render_context
         if hasattr(page, "request"):
@@ -83,12 +106,8 @@ class _Enclosure(Context):
         return value
 
     def refuse(self, name: str) -> NoReturn:
-        advice = f"Add `with {name}={name}`, or pass just the part that it needs."
-        if name in ("csrf_token", "csp_nonce", "request"):
-            advice = "That differs for each visitor: move it out, or pass just the part needed."
-        error = UndeclaredDependency(f"The fragment {self.label} uses {name!r}. {advice}")
-        self.refused.append(error)
-        raise error
+        self.refused.append(name)
+        raise _NotGiven(name)
 
 
 class _RequestTrap:

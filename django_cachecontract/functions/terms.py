@@ -13,7 +13,6 @@ from ..contracts import registry
 from ..contracts.contract import Contract
 from ..contracts.declarations import Declaration, Duration, ModelReference, Shared, Vary
 from ..exceptions import InvalidKey
-from .arguments import Digest
 
 
 class Terms(TypedDict, total=False):
@@ -61,9 +60,7 @@ class CallContract(Contract):
         self.guard_access_data()
 
     def identify(self, key: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        if len(key) != 1 or not isinstance(key[0], Digest):
-            raise InvalidKey(f"{self.label} is keyed by its arguments, so it takes no key.")
-        return key, (str(key[0]),)
+        raise InvalidKey(f"{self.label} is keyed by its arguments, so it takes no key.")
 
 
 def _names_a_models_contract(label: str) -> bool:

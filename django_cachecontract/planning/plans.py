@@ -1,33 +1,38 @@
-"""A contract prepared for one kind of database: its SQL, compiled once, and its dependencies."""
+"""A contract prepared for one kind of database: its SQL, compiled once, and its watches."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from functools import partial
 from types import CodeType
 from typing import Any
 
+from django.conf import settings
 from django.db import models
-from django.db.models import F, Q, QuerySet, Window
+from django.db.models import F, Model, Q, QuerySet, Window
 from django.db.models.functions import RowNumber
 from django.db.models.lookups import In
+from django.utils import timezone, translation
 
 from ..compat.connections import Connection
-from ..compat.queries import Column, Compiled, Parameter, Sql, last_condition
+from ..compat.queries import Compiled, Parameter, Sql, last_column_filtered
 from ..contracts import registry
 from ..contracts.contract import Contract
-from ..contracts.keys import KeyField
+from ..contracts.keys import KeyField, concrete
 from ..contracts.model_contract import MAX_LIST_ROWS, ModelContract
 from ..exceptions import InvalidContract
-from .dependencies import Dependencies
-from .dependency_keys import digest_of
-from .tables import has_one_spelling, has_plain_lookup
+from .dependency_keys import DependencyKey, canonical, digest_of
+from .planner import Refusal, plan_query
+from .tables import has_one_spelling, has_plain_lookup, table_name
+from .watches import Watch, watches_of
 
 Key = tuple[Any, ...]
+#: Finds the clock in raw SQL too, which the planner doesn't look into.
 _READS_THE_CLOCK = re.compile(
     r"\bCURRENT_(?:TIME|DATE)|_TIMESTAMP\(\)|\bNOW\(|'NOW'", re.IGNORECASE
 )
-MAX_LINKED_ROWS = 200
 #: Stands for an integer that no column can hold, which SQLite would refuse. It matches no row.
 OUT_OF_RANGE = 1e30
 
@@ -37,14 +42,22 @@ class Plan:
 
     def __init__(self, contract: Contract, connection: Connection) -> None:
         self.contract = contract
-        self.dependencies = Dependencies(contract, connection)
-        self.watches = self.dependencies.watches
+        declared = [each for model in _with_implied(contract) for each in with_parents(model)]
+        whole = {_whole_table(model, connection, contract) for model in declared}
+        #: The keys of any write to a table in ``depends``, for reads that can't be looked into.
+        self.declared_keys: list[DependencyKey] = sorted(
+            key for watch in whole for key in watch.keys_read([()])
+        )
+        self.declared_tables = frozenset(watch.table for watch in whole)
+        self.watches = self._declared = frozenset(whole)
+        if contract.is_computed:
+            self.watches = self.watches.union(*(fixed_watches(m, connection) for m in declared))
         #: Differs between releases whose entries must not be mixed.
-        self.shape = digest_of(contract.version, *sorted(watch.id for watch in self.watches))
+        self.shape = digest_of("2", contract.version, *sorted(watch.id for watch in self.watches))
         self._tenant_field = registry.tenant_field() if contract.scoped else None
 
     def parameters(self, connection: Connection, tenant: object, key: Key) -> list[Any]:
-        """The tenant and the key, as the database takes them."""
+        """The tenant, or None, and then the key, as the database takes them."""
         return [_for_database(self._tenant_field, tenant, connection)]
 
 
@@ -53,37 +66,43 @@ class QueryPlan(Plan):
 
     def __init__(self, contract: ModelContract, connection: Connection) -> None:
         super().__init__(contract, connection)
-        self._by_nulls: dict[tuple[bool, ...], tuple[Compiled, list[Any]]] = {}
+        self._by_nulls: dict[tuple[bool, ...], Sql] = {}
         self._batches: dict[int, Sql] = {}
-        self._probes: dict[tuple[Column, tuple[bool, ...]], Sql] = {}
-        self.query, conditions = self._compiled(connection, (False,) * len(contract.key_fields))
+        self._no_nulls = (False,) * len(contract.key_fields)
+        #: The SQL that a named manager gave at first, by language.
+        self._first_sql: dict[str | None, Sql] = {}
+        self._manager_has_changed = False
+        language = translation.override(settings.LANGUAGE_CODE)
+        with language if contract.needs_queryset else nullcontext(), timezone.override(None):
+            rows, key_columns = self._rows(self._no_nulls)
+            self.query = Compiled(rows, connection)
+            self.planned = plan_query(
+                rows.query, connection, None, all_columns=contract.is_computed
+            )
+            again = self._compile(connection, self._no_nulls)
+            self._first_sql[self._language()] = self.query.sql
         self._require_parameters()
-        again = self.one(connection, [0] * (1 + len(contract.key_fields)))
         #: A manager that filters by ``timezone.now()`` gives other parameters every time.
         self._is_steady = repr(again.params) == repr(self.query.sql.params)
-        if not self._is_steady or _READS_THE_CLOCK.search(self.query.sql.text):
+        reads_clock = self.planned.refusal is Refusal.CLOCK
+        if reads_clock or not self._is_steady or _READS_THE_CLOCK.search(self.query.sql.text):
             contract.bound_by_expiry()
-        columns: list[Column | None] = [self.query.column_of(c) for c in conditions]
-        self.dependencies.add_query(contract, self.query, [None] * (not contract.scoped) + columns)
-        self.watches = self.dependencies.watches
-        key_columns = columns[contract.scoped :]
+        self.watches |= self.planned.watches
         #: Where the key is in a result row, for sorting a batch's rows by key.
-        self.key_places = [self.query.place_of(column) for column in key_columns if column]
+        self.key_places = [self.query.place_of(column) for column in key_columns]
         self.keys_have_one_spelling = all(
             has_one_spelling(part.field, connection) for part in contract.key_fields
         )
         self.can_batch = None not in self.key_places and all(
             has_plain_lookup(part.field) for part in contract.key_fields
         )
-        held = [
-            f"{f.attname}:{f.db_type(connection)}" for f in contract.model._meta.concrete_fields
-        ]
         self.shape = digest_of(
             self.shape.hex(),
             self.query.sql.text,
             repr(self.query.sql.params) if self._is_steady else None,
             fingerprint(contract.loader),
-            *held,
+            *sorted(watch.id for watch in self.watches),
+            *(f"{f.attname}:{f.db_type(connection)}" for f in contract.model._meta.concrete_fields),
         )
 
     def _require_parameters(self) -> None:
@@ -97,6 +116,42 @@ class QueryPlan(Plan):
                     "Key it by a plain column, or use a case-insensitive collation.",
                 )
 
+    @property
+    def dependencies(self) -> Any:
+        """The former view of the three properties below, for callers that haven't moved yet."""
+        from types import SimpleNamespace as Old
+
+        def pin(watch: Watch, at: tuple[int, ...]) -> Any:
+            def key(values: Sequence[Any]) -> bytes:
+                return watch.key([canonical(values[index]) for index in at])
+
+            def keys(values: Sequence[Any]) -> list[bytes]:
+                return watch.keys_read([[canonical(values[index]) for index in at]])
+
+            return Old(watch=watch, parameters=at, exact_key=key, names=keys)
+
+        hides = self.joins_can_hide_rows
+        linked = [Old(watch=Watch(t, ()), only_selected=not hides) for t in self.linked_tables]
+        return Old(pinned=[pin(*each) for each in self.pinned], linked=linked)
+
+    @property
+    def pinned(self) -> list[tuple[Watch, tuple[int, ...]]]:
+        """The watches whose values are parameters, each with which parameters they are."""
+        params = self.query.sql.params
+        found = [(w, tuple(params[at].index for at in pins)) for w, pins in self.planned.exact]
+        return found + [(watch, ()) for watch in self._declared]
+
+    @property
+    def linked_tables(self) -> set[str]:
+        """The joined tables whose rows are known only once the query has run."""
+        return {step.link.watch.table for step in self.planned.steps if step.link}
+
+    @property
+    def joins_can_hide_rows(self) -> bool:
+        """Whether a write to one of the linked tables can give a key a row."""
+        links = [step.link for step in self.planned.steps if step.link]
+        return any(link.place is None or link.one_row_if is not None for link in links)
+
     def parameters(self, connection: Connection, tenant: object, key: Key) -> list[Any]:
         values = super().parameters(connection, tenant, key)
         for part, value in zip(self.contract.key_fields, key, strict=True):
@@ -104,23 +159,24 @@ class QueryPlan(Plan):
         return values
 
     def one(self, connection: Connection, parameters: Sequence[Any]) -> Sql:
-        return self._compiled(connection, _nulls(parameters))[0].sql
+        """SQL for one key."""
+        nulls = tuple([value is None for value in parameters[1:]])
+        # A manager's filters may hold values of the moment, so it is asked on every load.
+        if nulls not in self._by_nulls or self.contract.declaration.manager is not None:
+            self._by_nulls[nulls] = self._compile(connection, nulls)
+        return self._by_nulls[nulls]
 
     def manager_has_changed(self, connection: Connection) -> bool:
-        """Whether a named manager now filters by something other than what was planned."""
-        if self.contract.declaration.manager is None:
-            return False
-        planned, now = self.query.sql, self.one(connection, [0] * (1 + len(self.key_places)))
-        same_values = not self._is_steady or repr(now.params) == repr(planned.params)
-        return not (same_values and now.text == planned.text)
+        """Whether a named manager has ever filtered by something other than it did at first."""
+        if self.contract.declaration.manager is not None and not self._manager_has_changed:
+            now = self._compile(connection, self._no_nulls)
+            first = self._first_sql.setdefault(self._language(), now)
+            same_values = not self._is_steady or repr(now.params) == repr(first.params)
+            self._manager_has_changed |= not (same_values and now.text == first.text)
+        return self._manager_has_changed
 
-    def probe(self, connection: Connection, parameters: Sequence[Any], column: Column) -> Sql:
-        """SQL for a column's values in the key's rows, those that the condition hides included."""
-        nulls = _nulls(parameters)
-        if (column, nulls) not in self._probes:
-            query, conditions = self._compiled(connection, nulls)
-            self._probes[column, nulls] = query.distinct(column, conditions, MAX_LINKED_ROWS + 1)
-        return self._probes[column, nulls]
+    def _language(self) -> str | None:
+        return translation.get_language() if self.contract.needs_queryset else None
 
     def many(
         self, connection: Connection, parameters: Sequence[Sequence[Any]]
@@ -148,43 +204,67 @@ class QueryPlan(Plan):
             for number, values in enumerate(parameters)
         ]
         if len(names) == 1 and [None] not in keys:
-            wanted = Q(In(F(names[0]), [key[0] for key in keys]))
+            any_key = Q(In(F(names[0]), [key[0] for key in keys]))
         else:
-            wanted = Q(*(Q(*zip(names, key, strict=True)) for key in keys), _connector=Q.OR)
+            any_key = Q(*(Q(*zip(names, key, strict=True)) for key in keys), _connector=Q.OR)
         tenant = self._tenant_field and Parameter(0, self._tenant_field.target)
-        rows = contract.shaped(rows_of(contract, tenant).filter(wanted))
+        rows = contract.shaped(rows_of(contract, tenant).filter(any_key))
         if contract.is_list:
             position = Window(RowNumber(), partition_by=names, order_by=list(contract.order_by))
             rows = rows.alias(cc_position=position).filter(cc_position__lte=row_limit(contract))
         return rows
 
-    def _compiled(
-        self, connection: Connection, nulls: tuple[bool, ...]
-    ) -> tuple[Compiled, list[Any]]:
-        contract = self.contract
-        # A manager's filters may hold values of the moment, so it is asked on every load.
-        if nulls in self._by_nulls and contract.declaration.manager is None:
-            return self._by_nulls[nulls]
-        filters: list[tuple[str, Any]] = []
+    def _compile(self, connection: Connection, nulls: tuple[bool, ...]) -> Sql:
+        return Compiled(self._rows(nulls)[0], connection).sql
+
+    def _rows(self, nulls: tuple[bool, ...]) -> tuple[QuerySet[Any], list[Any]]:
+        """The query for one key, and the columns that the key is compared with."""
+        contract, columns = self.contract, []
+        rows = contract.all_rows()
         if self._tenant_field:
-            filters.append((contract.tenant_lookup, Parameter(0, self._tenant_field.target)))
+            rows = rows.filter(Q((contract.tenant_lookup, Parameter(0, self._tenant_field.target))))
         for index, (part, null) in enumerate(zip(contract.key_fields, nulls, strict=True), 1):
-            filters.append((part.field.attname, None if null else Parameter(index, part.target)))
-        rows, conditions = contract.all_rows(), []
-        for lookup in filters:
-            rows = rows.filter(Q(lookup))
-            conditions.append(last_condition(rows))
+            value = None if null else Parameter(index, part.target)
+            rows = rows.filter(Q((part.field.attname, value)))
+            columns.append(last_column_filtered(rows))
         rows = contract.shaped(rows)
-        if not contract.loader:
-            rows = rows[: row_limit(contract)]
-        self._by_nulls[nulls] = result = (Compiled(rows, connection), conditions)
-        return result
+        return rows if contract.loader else rows[: row_limit(contract)], columns
 
 
 def plan_for(contract: Contract, connection: Connection) -> Plan:
     if isinstance(contract, ModelContract):
         return QueryPlan(contract, connection)
     return Plan(contract, connection)
+
+
+def fixed_watches(model: type[Model], connection: Connection) -> frozenset[Watch]:
+    """The watches that serve any query of the model's own table."""
+    one_spelling = partial(has_one_spelling, connection=connection)
+    return watches_of(model, one_spelling, registry.tenant_column_of(model))
+
+
+def with_parents(model: type[Model]) -> list[type[Model]]:
+    """The models whose tables hold one row's columns."""
+    return [concrete(model), *concrete(model)._meta.get_parent_list()]
+
+
+def _whole_table(model: type[Model], connection: Connection, contract: Contract) -> Watch:
+    if contract.is_computed:
+        return next(watch for watch in fixed_watches(model, connection) if not watch.columns)
+    return Watch(table_name(model._meta.db_table), ())
+
+
+def _with_implied(contract: Contract) -> Iterator[type[Model]]:
+    """The models in ``depends``, those on their paths, and the many-to-many tables between."""
+    named = [*contract.depends, *filter(None, [contract.model])]
+    for model, path in contract.depends.items():
+        yield model
+        yield from (field.model for field in path)
+    for model in named if contract.depends else ():
+        for field in model._meta.many_to_many:
+            through = field.remote_field.through
+            if field.related_model in named and through and through._meta.auto_created:
+                yield through
 
 
 def rows_of(contract: ModelContract, tenant: object, key: Key = ()) -> QuerySet[Any]:
@@ -211,10 +291,6 @@ def fingerprint(function: Callable[..., object] | None) -> str:
         return code
 
     return repr(describe(getattr(function, "__code__", None)))
-
-
-def _nulls(parameters: Sequence[Any]) -> tuple[bool, ...]:
-    return tuple([value is None for value in parameters[1:]])
 
 
 def _for_database(part: KeyField | None, value: Any, connection: Connection) -> Any:

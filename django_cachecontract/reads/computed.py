@@ -1,117 +1,96 @@
-"""Values that a loader computes: what it may read, and what its result depends on."""
+"""Values that the application's own code computes: a function's, a loader's or a queryset's."""
 
 from __future__ import annotations
 
 import io
 import pickle
-from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from copy import deepcopy
-from functools import partial
 from sys import getsizeof
 from typing import Any
 
-from django.db import connections
-from django.db.models import BooleanField, Model
-from django.db.models.expressions import RawSQL
+from django.apps import apps
+from django.db import router
+from django.db.models import Model
 
-from ..backends.connection_state import ConnectionState
-from ..backends.memory import Entry
-from ..compat.copies import Snapshot, mark_as_copy
-from ..contracts.contract import Contract
-from ..exceptions import UndeclaredDependency
-from ..planning.plans import Key, QueryPlan, rows_of
-from ..planning.tables import tables_read
+from ..compat.copies import CopyState, Snapshot, mark_as_copy
+from ..compat.relations import link_peers
+from ..contracts.sensitivity import access_data
+from ..planning.plans import Key, Plan, QueryPlan, rows_of
 from .instances import IMMUTABLE
+from .observation import Computation, QueryPlanner
 from .outcomes import Reason
 from .source import LoadContext, Loaded, Source
-from .source import computing as computing
-from .sources import PlannedSource, ambient_manager
+from .sources import CHANGED_MANAGER, RowSource, Unshared, read_all_with_orm, read_with_orm
 
-_UUID_BYTES = getsizeof(2**128)
-#: Tells the rows that a loader was given from other reads of the same table.
-_GIVEN_ROWS = "1 = 1 /* cached rows */"
+_COPIER_BYTES = 400
 
 
-class Computation:
-    """Watches one run of a loader, as a database wrapper and through nested cached reads."""
+class RoutedElsewhere(Exception):
+    """A cached result was read from a database that the routers wouldn't use for this caller."""
 
-    def __init__(self, source: Source, request: LoadContext) -> None:
-        self.contract = source.plan.contract
-        self.request = request
-        self.dependencies = source.plan.dependencies
-        self.dependency_keys: dict[bytes, None] = {}
-        self.unfit: Reason | None = None
-        self.expires = float("inf")
-
-    def __call__(self, execute: Any, sql: Any, params: Any, many: bool, context: Any) -> Any:
-        connection = context["connection"]
-        if computing.get() is self and not ConnectionState.of(connection).internal:
-            self._check(str(sql), connection.alias)
-        return execute(sql, params, many, context)
-
-    def _check(self, sql: str, alias: str) -> None:
-        read = tables_read(sql)
-        if read and alias != self.request.connection.alias:
-            self.unfit = Reason.OTHER_DATABASE  # Perhaps a replica, and perhaps behind.
-        given = sql.count(_GIVEN_ROWS)
-        allowed = Counter({table: n * given for table, n in self.dependencies.tables.items()})
-        if undeclared := sorted((read - allowed).keys() - self.dependencies.declared):
-            raise UndeclaredDependency(
-                f"{self.contract.label} read the table {undeclared[0]!r} beyond the rows that it "
-                "was given. Name that table's model in depends."
-            )
-
-    def admit(self, inner: Contract, tenant: object, alias: str) -> None:
-        """Refuse a nested read whose result would reach people that it isn't for."""
-        outer, problem = self.contract, None
-        if inner.scoped and (not outer.scoped or tenant != self.request.tenant):
-            problem = "a tenant's data, but isn't keyed by that tenant"
-        elif not set(inner.vary) <= set(outer.vary):
-            problem = "data that varies, but doesn't vary in the same way"
-        elif inner.sensitive and not outer.sensitive:
-            problem = "sensitive data, but isn't sensitive itself"
-        if problem:
-            raise UndeclaredDependency(f"{outer.label} reads {inner.label}: {problem}.")
-        if alias != self.request.connection.alias:
-            self.unfit = Reason.OTHER_DATABASE
-        elif inner.max_stale < outer.max_stale:
-            self.unfit = Reason.LOOSER_BOUND
-
-    def inherit(self, entry: Entry, unfit: Reason | None) -> None:
-        self.dependency_keys.update(dict.fromkeys(entry.dependency_keys))
-        self.expires = min(self.expires, entry.expires)
-        self.unfit = self.unfit or unfit
-
-    def refuse(self, reason: Reason) -> None:
-        self.unfit = self.unfit or reason
+    def __init__(self, model: type[Model]) -> None:
+        self.model = model
 
 
-class ComputedSource(PlannedSource):
-    """The raw value is the pickled result."""
+class Copier:
+    """Gives each caller its own copy of a result, if the routers would send it the same way."""
 
-    def compute(self, request: LoadContext, key: Key) -> object:
+    __slots__ = ("_pickled", "routes", "value")
+
+    def __init__(self, raw: bytes) -> None:
+        stream = io.BytesIO(raw)
+        value, routes = pickle.load(stream), pickle.load(stream)
+        self.routes = {apps.get_model(label): alias for label, alias in routes}
+        is_shareable = type(value) in IMMUTABLE
+        self.value, self._pickled = (value, None) if is_shareable else (None, raw)
+
+    def __call__(self) -> Any:
+        if router.routers:
+            for model, alias in self.routes.items():
+                if router.db_for_write(model) != alias:
+                    raise RoutedElsewhere(model)
+        return self.value if self._pickled is None else pickle.loads(self._pickled)
+
+
+class ComputedSource(Source):
+    """The raw value is two pickles: the result, then the database of each model that was read."""
+
+    may_watch_any_table = False
+
+    def __init__(self, plan: Plan, alias: str) -> None:
+        super().__init__(plan, alias)
+        self._planner = QueryPlanner(plan, may_watch_any_table=self.may_watch_any_table)
+
+    def compute(self, context: LoadContext, key: Key) -> object:
         raise NotImplementedError
 
-    def load(self, request: LoadContext, keys: Sequence[Key]) -> list[Loaded]:
-        return [self._load(request, key) for key in keys]
+    def dependency_keys(self, context: LoadContext, key: Key) -> Sequence[bytes]:
+        return ()
 
-    def _load(self, request: LoadContext, key: Key) -> Loaded:
-        computation = Computation(self, request)
-        with ExitStack() as stack:
-            for connection in connections.all():
-                # Connecting installs our permanent wrapper ahead of this one.
-                stack.enter_context(connection.execute_wrapper(computation))
-            stack.callback(computing.reset, computing.set(computation))
+    def load(self, context: LoadContext, keys: Sequence[Key]) -> list[Loaded]:
+        return [self._load(context, key) for key in keys]
+
+    def _load(self, context: LoadContext, key: Key) -> Loaded:
+        seen, plan = Computation(self._planner, context), self.plan
+        if isinstance(plan, QueryPlan) and plan.manager_has_changed(context.connection):
+            seen.refuse(Reason.UNCACHEABLE_QUERY, CHANGED_MANAGER)
+        with seen.running():
+            value = self.compute(context, key)
             # Pickling runs lazy querysets, so it is watched too.
-            raw = self._pickle(self.compute(request, key))
-        parameters = self.plan.parameters(request.connection, request.tenant, key)
-        names = [
-            *self.linked_keys(request.connection, parameters, ()),
-            *computation.dependency_keys,
-        ]
-        return Loaded(raw, names, computation.unfit, computation.expires)
+            pickled = None if seen.refusal else self._pickle(value)
+        raw: object
+        if self.is_absent(value):
+            raw = ()
+        elif pickled is None or seen.refusal:
+            raw = Unshared(value)
+        else:
+            routes = sorted((model._meta.label, alias) for model, alias in seen.routes.items())
+            raw = pickled + pickle.dumps(routes, 5)
+        return Loaded(raw, list(seen.dependency_keys), seen.refusal, seen.expires, seen.watches)
+
+    def is_absent(self, value: object) -> bool:
+        return False
 
     def _pickle(self, value: object) -> bytes:
         buffer = io.BytesIO()
@@ -122,40 +101,98 @@ class ComputedSource(PlannedSource):
             raise TypeError(f"{label} computed a value that can't be pickled: {error}") from error
         return buffer.getvalue()
 
-    def prepare(self, raw: Any) -> Callable[[], Any]:
-        value = pickle.loads(raw)
-        return (lambda: value) if type(value) in IMMUTABLE else partial(pickle.loads, raw)
+    def prepare(self, raw: Any) -> Callable[[], Any] | None:
+        if isinstance(raw, Unshared):
+            return raw.take
+        if not raw:
+            return None
+        copier, contract = Copier(raw), self.plan.contract
+        # Another process may have been the one to see what this contract reads.
+        if contract.may_be_sensitive and any(map(access_data, copier.routes)):
+            contract.sensitive = True
+        return copier
 
     def prepared_bytes(self, raw: Any, copy: Callable[[], Any]) -> int:
-        # An immutable result is kept beside its pickle. It is flat, unless it is a UUID.
-        return 0 if isinstance(copy, partial) else getsizeof(copy()) + _UUID_BYTES
+        return _COPIER_BYTES + getsizeof(getattr(copy, "value", None))
 
     def same(self, one: Any, other: Any) -> bool:
-        return bool(one == other or pickle.loads(one) == pickle.loads(other))
+        return bool(one == other or value_in(one) == value_in(other))
 
-    def read_plainly(self, request: LoadContext, keys: Sequence[Key]) -> dict[Key, Any]:
-        return {key: self.compute(request, key) for key in keys}
+    def read_plainly(self, context: LoadContext, keys: Sequence[Key]) -> dict[Key, Any]:
+        found = {key: self.compute(context, key) for key in keys}
+        return {key: value for key, value in found.items() if not self.is_absent(value)}
+
+
+def value_in(raw: Any) -> object:
+    """The result that a computed raw value stands for."""
+    if isinstance(raw, Unshared):
+        return raw.value
+    return pickle.loads(raw) if raw else None
 
 
 class ValueSource(ComputedSource):
+    """For ``CachedValue``."""
+
     plan: QueryPlan
 
-    def compute(self, request: LoadContext, key: Key) -> object:
+    def compute(self, context: LoadContext, key: Key) -> object:
         contract = self.plan.contract
-        if self.plan.manager_has_changed(request.connection):
-            raise ambient_manager(contract)
-        rows = contract.shaped(rows_of(contract, request.tenant, key)).using(self.alias)
         assert contract.loader
-        return contract.loader(rows.filter(RawSQL(_GIVEN_ROWS, (), BooleanField())))
+        rows = contract.shaped(rows_of(contract, context.tenant, key))
+        return contract.loader(rows.using(self.alias))
+
+
+class QuerySetSource(ComputedSource):
+    """For rows and lists whose manager does more than SQL can: subclasses, prefetches and so on."""
+
+    plan: QueryPlan
+    #: What the manager reads is part of the contract, as a join is.
+    may_watch_any_table = True
+
+    def compute(self, context: LoadContext, key: Key) -> object:
+        return read_with_orm(self.plan.contract, self.alias, context.tenant, key)
+
+    def is_absent(self, value: object) -> bool:
+        return value is None
+
+    def prepare(self, raw: Any) -> Callable[[], Any] | None:
+        copier = super().prepare(raw)
+        if not isinstance(copier, Copier):
+            return copier
+        copier.routes = {}  # Django relates rows only within a database, which is the contract's.
+        return (lambda: link_peers(copier())) if self.plan.contract.is_list else copier
+
+    def same(self, one: Any, other: Any) -> bool:
+        return _columns_in(value_in(one)) == _columns_in(value_in(other))
+
+    def read_plainly(self, context: LoadContext, keys: Sequence[Key]) -> dict[Key, Any]:
+        return read_all_with_orm(self.plan.contract, self.alias, context.tenant, keys)
+
+
+def _columns_in(value: Any) -> object:
+    """Instances are equal whenever their primary keys are, which says too little."""
+    if isinstance(value, list):
+        return list(map(_columns_in, value))
+    if isinstance(value, Model):
+        return type(value), [vars(value).get(f.attname) for f in value._meta.concrete_fields]
+    return value
+
+
+def source_for(plan: Plan, alias: str) -> Source:
+    """The source of a ``CachedRow``, a ``CachedList`` or a ``CachedValue``."""
+    assert isinstance(plan, QueryPlan)
+    if plan.contract.loader:
+        return ValueSource(plan, alias)
+    return QuerySetSource(plan, alias) if plan.contract.needs_queryset else RowSource(plan, alias)
 
 
 class _CopyPickler(pickle.Pickler):
-    """Instances in a result come back as cached copies, which save nothing old."""
+    """Instances in a result come back as copies, which can't save old values."""
 
     def reducer_override(self, value: object) -> Any:
-        if isinstance(value, Model) and not value._state.adding:
-            return (*value.__reduce__(), None, None, _restore_copy)
-        return NotImplemented
+        if not isinstance(value, Model) or value._state.adding or type(value._state) is CopyState:
+            return NotImplemented
+        return (*value.__reduce__(), None, None, _restore_copy)
 
 
 def _restore_copy(instance: Model, state: dict[str, Any]) -> None:

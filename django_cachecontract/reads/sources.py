@@ -1,99 +1,81 @@
-"""Where a missing value comes from: a contract's compiled query."""
+"""Loads a ``CachedRow`` or a ``CachedList`` with its compiled query."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
-from typing import Any
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
 
 from ..compat.connections import Connection
 from ..compat.copies import make_ordinary
 from ..compat.queries import Sql
-from ..contracts.contract import Contract
-from ..contracts.model_contract import MAX_LIST_ROWS
-from ..exceptions import ListTooLong, UndeclaredDependency
-from ..planning.dependencies import Linked
+from ..contracts.model_contract import MAX_LIST_ROWS, ModelContract
+from ..exceptions import ListTooLong
 from ..planning.dependency_keys import canonical
-from ..planning.plans import MAX_LINKED_ROWS, OUT_OF_RANGE, Key, Plan, QueryPlan
+from ..planning.plans import OUT_OF_RANGE, Key, QueryPlan, row_limit, rows_of
 from .instances import Layout, RowPrototype, list_copier
-from .source import LoadContext
-from .source import Loaded as Loaded
-from .source import Source as Source
+from .outcomes import Reason
+from .refusals import report_refusal
+from .source import LoadContext, Loaded, Source
 
 Row = tuple[Any, ...]
+CHANGED_MANAGER = (
+    "Its manager's filters have changed, so they depend on something that the key doesn't hold. "
+    "Use condition in its place."
+)
 
 
-Request = LoadContext
+class Unshared(NamedTuple):
+    """The raw form of a value that is never stored, and so goes to one caller as it is."""
+
+    value: Any
+
+    def take(self) -> Any:
+        return self.value
 
 
-class PlannedSource(Source):
-    """Loads values whose dependencies a contract's plan knows."""
-
-    def __init__(self, plan: Plan, alias: str) -> None:
-        super().__init__(plan, alias)
-        self._tenant_keys = lru_cache(maxsize=1_024)(self._keys_for_tenant)
-
-    def dependency_keys(self, context: LoadContext, key: Key) -> Sequence[bytes]:
-        parameters = self.plan.parameters(context.connection, context.tenant, key)
-        found = [*self._tenant_keys(parameters[0])]
-        for pinned in self.plan.dependencies.pinned:
-            if len(pinned.parameters) > 1 and pinned.parameters[0] != 0:
-                found += pinned.names(parameters)[1:]
-            elif any(pinned.parameters):
-                found.append(pinned.exact_key(parameters))
-        return found
-
-    def _keys_for_tenant(self, tenant: object) -> list[bytes]:
-        found = []
-        for pinned in self.plan.dependencies.pinned:
-            found.append(pinned.watch.key())
-            if pinned.parameters[:1] == (0,):
-                found.append(pinned.watch.key([canonical(tenant)]))
-        return found
-
-    def linked_keys(
-        self, connection: Connection, parameters: list[Any], rows: Sequence[Row]
-    ) -> list[bytes]:
-        names: list[bytes] = []
-        for link in self.plan.dependencies.linked:
-            values = self._linked_values(connection, parameters, rows, link)
-            if values is not None and len(values) <= MAX_LINKED_ROWS:
-                names.append(link.watch.key())
-                names += [link.watch.key([canonical(v)]) for v in values if v is not None]
-            else:
-                names += link.fallback.names(parameters)
-        return names
-
-    def _linked_values(
-        self, connection: Connection, parameters: list[Any], rows: Sequence[Row], link: Linked
-    ) -> set[Any] | None:
-        plan = self.plan
-        assert isinstance(plan, QueryPlan)
-        # Rows that didn't come back matter too, unless the join can't be what hid them.
-        if link.place is not None and (link.only_selected or (rows and plan.contract.is_row)):
-            return {row[link.place] for row in rows}
-        if link.fallback.parameters:
-            return None
-        probe = plan.probe(connection, parameters, link.source)
-        return {value for (value,) in run(connection, probe, parameters)}
-
-
-def ambient_manager(contract: Contract) -> UndeclaredDependency:
-    return UndeclaredDependency(
-        f"{contract.label} names a manager whose filters have changed since its first use, so "
-        "they depend on something that the key doesn't hold. Use condition in its place."
-    )
-
-
-def run(connection: Connection, sql: Sql, parameters: Sequence[Any]) -> list[Row]:
+def fetch_rows(connection: Connection, sql: str, params: Sequence[Any]) -> list[Row]:
     with connection.cursor() as cursor:
-        cursor.execute(sql.text, sql.bind(parameters))
+        cursor.execute(sql, params)
         rows: list[Row] = cursor.fetchall()
     return rows
 
 
-class RowSource(PlannedSource):
-    """For ``CachedRow`` and ``CachedList``. The raw value is a tuple of rows."""
+def run(connection: Connection, sql: Sql, parameters: Sequence[Any]) -> list[Row]:
+    return fetch_rows(connection, sql.text, sql.bind(parameters))
+
+
+def read_with_orm(
+    contract: ModelContract, alias: str, tenant: object, key: Key, *, is_capped: bool = True
+) -> Any:
+    """The list, the row, or None for no row, from the contract's queryset."""
+    rows = contract.shaped(rows_of(contract, tenant, key)).using(alias)
+    is_whole = contract.is_list and not is_capped
+    found = list(rows[: contract.limit if is_whole else row_limit(contract)])
+    if not is_whole:
+        _check_count(contract, len(found))
+    return found if contract.is_list else next(iter(found), None)
+
+
+def read_all_with_orm(
+    contract: ModelContract, alias: str, tenant: object, keys: Sequence[Key]
+) -> dict[Key, Any]:
+    found = {key: read_with_orm(contract, alias, tenant, key, is_capped=False) for key in keys}
+    return {key: value for key, value in found.items() if value is not None}
+
+
+def _check_count(contract: ModelContract, count: int) -> None:
+    if contract.is_row and count > 1:
+        message = f"{contract.label} found more than one row for a key."
+        raise contract.model.MultipleObjectsReturned(message)  # type: ignore[attr-defined]
+    if count > MAX_LIST_ROWS:
+        message = f"{contract.label} found over {MAX_LIST_ROWS} rows for a key. Set limit."
+        raise ListTooLong(message)
+
+
+class RowSource(Source):
+    """The raw value is a tuple of rows, as the driver gave them."""
 
     plan: QueryPlan
 
@@ -102,22 +84,44 @@ class RowSource(PlannedSource):
         self.contract = plan.contract
         self.layout = Layout(plan.query, alias)
         self._has_binary = plan.query.selects_binary()
+        self._has_links = bool(plan.linked_tables)
+
+    def dependency_keys(self, context: LoadContext, key: Key) -> Sequence[bytes]:
+        plan = self.plan
+        params = plan.query.sql.bind(plan.parameters(context.connection, context.tenant, key))
+        return plan.planned.keys_before(params) + plan.declared_keys
 
     def load(self, context: LoadContext, keys: Sequence[Key]) -> list[Loaded]:
         plan, connection = self.plan, context.connection
         if plan.manager_has_changed(connection):
-            raise ambient_manager(self.contract)
+            return self._load_unshared(context, keys)
         parameters = [plan.parameters(connection, context.tenant, key) for key in keys]
-        batched = self._batch(connection, parameters) if len(keys) > 1 else {}
         loaded = []
+        for values, rows in zip(parameters, self._fetch(connection, parameters), strict=True):
+            linked: Sequence[bytes] = ()
+            if self._has_links:
+                params, fetch = plan.query.sql.bind(values), partial(fetch_rows, connection)
+                linked = plan.planned.keys_after(params, rows, fetch)
+            loaded.append(Loaded(rows, linked))
+        return loaded
+
+    def _load_unshared(self, context: LoadContext, keys: Sequence[Key]) -> list[Loaded]:
+        report_refusal(self.contract, (), [CHANGED_MANAGER])
+        found = read_all_with_orm(self.contract, self.alias, context.tenant, keys)
+        raws = [Unshared(found[key]) if key in found else () for key in keys]
+        return [Loaded(raw, refusal=Reason.UNCACHEABLE_QUERY) for raw in raws]
+
+    def _fetch(self, connection: Connection, parameters: list[list[Any]]) -> list[tuple[Row, ...]]:
+        """The rows for each key."""
+        batched = self._batch(connection, parameters) if len(parameters) > 1 else {}
+        found = []
         for index, values in enumerate(parameters):
             rows = batched.get(index)
             if rows is None:
-                rows = run(connection, plan.one(connection, values), values)
-            self._check_count(len(rows))
-            rows = self._portable(rows)
-            loaded.append(Loaded(tuple(rows), self.linked_keys(connection, values, rows)))
-        return loaded
+                rows = run(connection, self.plan.one(connection, values), values)
+            _check_count(self.contract, len(rows))
+            found.append(tuple(self._portable(rows)))
+        return found
 
     def _batch(self, connection: Connection, parameters: list[list[Any]]) -> dict[int, list[Row]]:
         """One query for many keys. Leaves out those whose rows it can't tell apart."""
@@ -139,21 +143,14 @@ class RowSource(PlannedSource):
                 found[index] = rows
         return found
 
-    def _check_count(self, count: int) -> None:
-        contract = self.contract
-        if contract.is_row and count > 1:
-            message = f"{contract.label} found more than one row for a key."
-            raise contract.model.MultipleObjectsReturned(message)  # type: ignore[attr-defined]
-        if count > MAX_LIST_ROWS:
-            message = f"{contract.label} found over {MAX_LIST_ROWS} rows for a key. Set limit."
-            raise ListTooLong(message)
-
     def _portable(self, rows: list[Row]) -> list[Row]:
         if self._has_binary:
             return [tuple([bytes(v) if type(v) is memoryview else v for v in row]) for row in rows]
         return rows
 
     def prepare(self, raw: Any) -> Callable[[], Any] | None:
+        if type(raw) is Unshared:
+            return raw.take
         if self.contract.is_list:
             return list_copier([RowPrototype(self.layout, row) for row in raw])
         return RowPrototype(self.layout, raw[0]).copy if raw else None
@@ -162,8 +159,15 @@ class RowSource(PlannedSource):
         return len(raw) * self.layout.prototype_bytes
 
     def read_plainly(self, context: LoadContext, keys: Sequence[Key]) -> dict[Key, Any]:
-        loaded = zip(keys, self.load(context, keys), strict=True)
-        copiers = {key: self.prepare(result.raw) for key, result in loaded}
+        plan, connection = self.plan, context.connection
+        fetched = None
+        if not plan.manager_has_changed(connection):
+            with suppress(ListTooLong):
+                parameters = [plan.parameters(connection, context.tenant, key) for key in keys]
+                fetched = self._fetch(connection, parameters)
+        if fetched is None:
+            return read_all_with_orm(self.contract, self.alias, context.tenant, keys)
+        copiers = dict(zip(keys, map(self.prepare, fetched), strict=True))
         found = {key: copy() for key, copy in copiers.items() if copy}
         for value in found.values():
             for instance in value if self.contract.is_list else [value]:

@@ -14,7 +14,7 @@ from django.utils.safestring import mark_safe
 from ..contracts import registry
 from ..contracts.declarations import SHARED
 from ..functions.calls import CallReader
-from ..functions.fragments import render_alone, surroundings
+from ..functions.fragments import render, surroundings
 from ..functions.names import claim
 from ..functions.terms import CachedFragment, CallContract, refuse_unknown
 from ..planning.dependency_keys import digest_of
@@ -41,9 +41,8 @@ class CachedNode(template.Node):
         self.reader, self.source, self.nodelist, self.given = reader, source, nodes, given
 
     def render(self, context: Context) -> str:
-        label = self.reader.contract.label
         given = {name: value.resolve(context) for name, value in self.given.items()}
-        run = partial(render_alone, label, self.nodelist, context)
+        run = partial(render, self.nodelist, context)
         html: str = self.reader.call((self.source, surroundings(context)), given, run)
         return mark_safe(html)
 

@@ -76,7 +76,8 @@ class _Life:
         reached: object = row
         for field in self.contract.tenant_path:
             reached = getattr(reached, field.name, None)
-        return getattr(reached, "pk", None)
+        column = self.contract.tenant_column
+        return getattr(reached, column.attname if column else "pk", None)
 
     def watch(self, row: Model) -> None:
         """From now on, this row's key is read as each tenant."""
@@ -89,7 +90,7 @@ class _Life:
         for field in row._meta.concrete_fields:
             if field in row._meta.pk_fields or field.primary_key or field.generated:
                 continue
-            if field in self.contract.tenant_path:
+            if field in self.contract.tenant_steps:
                 continue
             old = getattr(row, field.attname)
             new = getattr(donor, field.attname, old)
@@ -101,7 +102,7 @@ class _Life:
 
     def move(self, row: Model, neighbour: Model) -> None:
         """Each row on the way to the tenant goes over to the neighbour's, and comes back."""
-        for field in self.contract.tenant_path:
+        for field in self.contract.tenant_steps:
             name = row._meta.object_name
             own, other = getattr(row, field.attname), getattr(neighbour, field.attname)
             if self.change(row, field, other, f"move {name} to another tenant"):

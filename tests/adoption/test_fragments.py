@@ -11,7 +11,7 @@ from django.utils.safestring import mark_safe
 from django_cachecontract import InvalidKey, cached, scope, tenant
 from django_cachecontract.checks import check_project
 from django_cachecontract.contracts import registry
-from django_cachecontract.exceptions import InvalidContract, UndeclaredDependency
+from django_cachecontract.exceptions import InvalidContract
 from django_cachecontract.functions.discovery import declare_fragments
 from django_cachecontract.testing import assert_hits, assert_misses
 from testproject.shop.models import Product, Review
@@ -80,9 +80,25 @@ def test_a_fragment_inherits_from_contracts_read_inside(db, product, monkeypatch
         ("{% include 'shop/cards.html' %}", "products"),
     ],
 )
-def test_nothing_personal_gets_in_unasked(db, product, visit, body, name):
-    with pytest.raises(UndeclaredDependency, match=f"t.part uses '{name}'"):
-        fragment(body).render({"balance": 7}, visit)
+def test_nothing_personal_is_kept_unasked(db, product, visit, caplog, body, name):
+    template, plain = fragment(body), engines["django"].from_string(body)
+    for balance in (7, 8):
+        visit.user.username = f"user {balance}"
+        with assert_hits(0, "t.part"):
+            html = template.render({"balance": balance}, visit)
+        expected = plain.render({"balance": balance}, visit)
+        assert html == expected or (name == "csrf_token" and len(html) == len(expected) >= 64)
+    assert caplog.text.count(f"t.part wasn't kept. It uses '{name}'") == 1
+
+
+def test_a_branch_that_uses_the_page_spoils_no_other_result(db, product, visit):
+    inner = source("{% if mine %}{{ user }}{% else %}anyone{% endif %}", "with mine=mine")
+    template = fragment(inner.replace("t.part", "t.inner"), "with mine=mine")
+    for name in ("ada", "bo"):
+        visit.user.username = name
+        assert template.render({"mine": True}, visit) == name
+        with assert_hits(name == "bo", "t.part"):
+            assert template.render({"mine": False}, visit) == "anyone"
 
 
 def test_a_user_can_be_passed(db, product, visit):

@@ -4,14 +4,17 @@ import weakref
 from datetime import UTC, datetime
 from decimal import Decimal
 from enum import Enum
+from io import StringIO
 from threading import local
 from zoneinfo import ZoneInfo
 
 import pytest
 from asgiref.sync import async_to_sync
-from django.db import transaction
+from django.core.management import call_command
+from django.db import connection, transaction
 from django.db.models import F, Prefetch
 from django.http import QueryDict
+from django.test.utils import CaptureQueriesContext
 from django.utils import translation
 from django.utils.functional import SimpleLazyObject
 from django.utils.safestring import mark_safe
@@ -27,7 +30,7 @@ from django_cachecontract import (
     tenant,
 )
 from django_cachecontract.contracts import registry
-from django_cachecontract.exceptions import InvalidContract, UndeclaredDependency
+from django_cachecontract.exceptions import InvalidContract
 from django_cachecontract.testing import assert_hits, assert_misses, capture_reads, failing_loader
 from testproject.shop.models import Category, Product, Review
 from tests.adoption.examples import run_example
@@ -107,10 +110,6 @@ def count_reviews():
     return Review.objects.count()
 
 
-async def acount_reviews():
-    return await Review.objects.acount()
-
-
 def name_of(pk):
     return Product.cached.by_id.get(pk).name
 
@@ -123,21 +122,14 @@ def greeting():
     return translation.gettext("Yes")
 
 
-def test_an_undeclared_table_is_an_error(db, product):
-    for function in (
-        cached(**TERMS)(count_reviews),
-        async_to_sync(cached(**TERMS)(acount_reviews)),
-    ):
-        with pytest.raises(UndeclaredDependency, match="shop_review"):
-            function()
-
-
 def test_a_shared_function_cannot_hold_tenant_data(db, product):
     shared = TERMS | {"tenant": SHARED}
     with pytest.raises(InvalidContract, match="E007"):
         cached(**shared, depends=[Review])(count_reviews)()
-    with pytest.raises(UndeclaredDependency, match="a tenant's data"):
-        cached(**shared)(name_of)(product.pk)
+    nested = cached(**shared)(name_of)
+    assert nested(product.pk) == "Kettle"
+    with tenant(ProductFactory().shop), pytest.raises(Product.DoesNotExist):
+        nested(product.pk)
     with pytest.raises(InvalidContract, match="E008"):
         cached(**TERMS, depends=["auth.User"])(greeting)()
 
@@ -205,18 +197,51 @@ def saved_name(product):
     return product.tracker.saved
 
 
-def test_a_helper_object_on_an_instance_is_keyed_by_its_attributes(db, product):
+def test_a_helper_object_on_an_instance_is_keyed_by_its_attributes(db, product, caplog):
     function = cached(**TERMS)(saved_name)
-    with assert_misses(2):
-        for name in ["Old", "Older"] * 2:
-            product.tracker = Tracker(product, name)
-            assert function(product) == name
-    for opaque in (SlottedTracker(product, ""), local(), object(), lambda: 1):
-        product.tracker = opaque
-        with pytest.raises(InvalidKey, match="argument 'product', in tracker"):
+    with assert_misses(4):
+        for kind in (Tracker, SlottedTracker):
+            for name in ["Old", "Older"] * 2:
+                product.tracker = kind(product, name)
+                assert function(product) == name
+    for opaque in (local(), object(), lambda: 1, [0] * 100_001):
+        product.tracker = Tracker(product, opaque)
+        with capture_reads(function) as reads:
+            assert function(product) is opaque
+        assert reads[0].reasons == ("unkeyable argument",)
+        with tenant(None), pytest.raises(TenantRequired):
             function(product)
+    assert "argument 'product', in tracker" in caplog.text
     with pytest.raises(InvalidKey, match="is a Tracker"):
         function(Tracker(product, ""))
+
+
+def stars(product):
+    return [review.stars for review in product.shown]
+
+
+def test_a_queryset_left_on_an_instance_is_keyed_without_being_run(db, product):
+    function = cached(**TERMS)(stars)
+    ReviewFactory(product=product)
+    for queries in (1, 0):
+        for least, expected in [(4, [4]), (5, [])]:
+            product.shown = Review.objects.filter(stars__gte=least)
+            with CaptureQueriesContext(connection) as made:
+                assert function(product) == expected
+            assert sum('"stars" >=' in each["sql"] for each in made) == queries
+
+
+@pytest.mark.stacks("sqlite-embedded")
+def test_a_function_that_is_switched_off_just_runs(stack, product):
+    function = cached(**TERMS)(echo)
+    anything = Product.objects.none()
+    with bypass():
+        assert function(anything)[0] is anything
+    call_command("cachecontract", "disable", stdout=StringIO())
+    assert function(anything)[0] is anything
+    assert function(product)[0] is product
+    with tenant(None), pytest.raises(TenantRequired):
+        function(anything)
 
 
 def test_a_class_method_keeps_subclasses_apart(db, product):

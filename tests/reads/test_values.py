@@ -7,11 +7,12 @@ from decimal import Decimal
 
 import pytest
 from django.db import connection
+from django.db.models import F
 from django.utils.safestring import mark_safe
 
 from django_cachecontract import InvalidKey, tenant
-from django_cachecontract.exceptions import UndeclaredDependency
-from tests.app.models.catalog import Brand, Greeting, Item, Sample, Tracked
+from django_cachecontract.operations.controls import purge
+from tests.app.models.catalog import Brand, Diary, Greeting, Item, Sample, Tracked
 from tests.catalog import plain, stock_shop
 from tests.harness import loads
 from tests.harness.factories import ShopFactory
@@ -153,31 +154,36 @@ class TestCopies:
 
 
 @pytest.mark.stacks("sqlite-embedded", "postgres-redis")
-def test_a_loader_may_read_only_what_it_declares(stack):
+def test_a_loader_follows_whatever_it_reads(stack):
     a = stock_shop()
 
-    def raw():
+    def raw(rows):
         with connection.cursor() as cursor:
             cursor.execute("select count(*) from app_greeting g, APP_BRAND")
+            return cursor.fetchone()[0]
 
-    for table, read in [
-        ("app_brand", lambda rows: Brand.objects.count()),
-        ("app_greeting", lambda rows: Greeting.objects.count()),
-        ("app_greeting", lambda rows: rows.filter(pk__in=Greeting.objects.values("pk")).count()),
-        ("app_brand", lambda rows: Brand.objects.all()),
-        ("app_brand", lambda rows: raw()),
+    def one_tenants_items(rows):
+        with tenant(a.shop):
+            return Item.cached.by_id.get(a.item.pk).stock
+
+    for read in [
+        lambda rows: Brand.objects.count(),
+        lambda rows: Greeting.objects.count(),
+        lambda rows: rows.filter(pk__in=Greeting.objects.values("pk")).count(),
+        lambda rows: Brand.objects.all(),
+        lambda rows: Diary.objects.count(),
+        one_tenants_items,
+        raw,
     ]:
         Greeting.loader = staticmethod(read)
-        with pytest.raises(UndeclaredDependency, match=f"app.Greeting.custom.*'{table}'"):
-            Greeting.cached.custom.get()
+        purge("app.Greeting.custom")
+        for model in (Brand, Greeting, Diary):
+            Greeting.cached.custom.get(), Greeting.cached.custom.get()
+            model.objects.create()
+            Item.objects.update(stock=F("stock") + 1)
+            assert repr(Greeting.cached.custom.get()) == repr(read(Greeting.objects.all()))
 
-    def one_tenants_item(rows):
-        with tenant(a.shop):
-            return Item.cached.by_id.get(a.item.pk)
-
-    Greeting.loader = staticmethod(one_tenants_item)
-    with pytest.raises(UndeclaredDependency, match="a tenant's data"):
-        Greeting.cached.custom.get()
+    purge("app.Greeting.custom")
     Greeting.loader = staticmethod(lambda rows: lambda: None)
     with pytest.raises(TypeError, match=r"app\.Greeting\.custom.*pickled"):
         Greeting.cached.custom.get()
