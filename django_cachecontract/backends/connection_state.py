@@ -1,105 +1,112 @@
-"""What one connection is in the middle of: its snapshot, and its uncommitted changes."""
+"""What one connection is in the middle of. This is the only owner of that state.
+
+The transaction moves between the values of ``Control`` like this::
+
+    DJANGO --follow_driver()--> SQL     a raw BEGIN or XA START
+    DJANGO --begin_own()------> OURS    a write in autocommit that needs several statements
+    any    --committed()------> DJANGO  its changes move to ``undelivered``
+    any    --rolled_back()----> DJANGO  its changes are dropped
+
+A signal handler can raise between any two lines. So a transaction is replaced in one assignment,
+and each step may be repeated.
+"""
 
 from __future__ import annotations
 
 import weakref
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
-from enum import Enum
-from typing import Any, NamedTuple
+from _thread import RLock
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
 
-from ..compat.connections import Connection, mute_query_log, restore_query_log
+from ..compat.connections import Connection, filter_query_log, held_by_this_thread
 from ..planning.changes import Change
 from ..planning.watches import Watches
 from .databases import DIALECTS
 from .databases.base import Dialect
 from .databases.sqlite_lag import SQLiteLag
+from .search_path import SearchPath
+from .search_path import schema_switching as schema_switching
+from .transaction import Beginning, Control, Pending, PendingChanges, Transaction
+from .transaction import Sight as Sight
+from .transaction import Stamp as Stamp
 
-#: The names that open transactions have changed, by transaction. A hit that involves none of them
-#: needn't look at its own connection, which async code couldn't do without a thread hop.
+#: The dependency keys that open transactions have changed, by connection. A hit that involves none
+#: of them needn't look at its own connection, which async code couldn't do without a thread hop.
 uncommitted: dict[int, set[bytes]] = {}
-#: Vendors on which this process has seen a connection switch schema.
-schema_switching: set[str] = set()
-
-
-class Stamp(NamedTuple):
-    """A moment in the order of invalidations. What is loaded after it includes all before it."""
-
-    sequence: int
-    position: bytes | None
-
-
-@dataclass
-class Beginning:
-    """The moment just before a transaction's first statement, which may fix its snapshot."""
-
-    time: float
-    sequence: int
-    stamp: Stamp | None
-
-
-class Sight(Enum):
-    """How recent the commits are that the connection's next statement will see."""
-
-    LATEST = "every commit so far"
-    FIRST = "every commit so far, and then no later ones"
-    OLD = "commits from before the transaction's first statement"
-
-
-class Pending(NamedTuple):
-    #: The outbox row. None if no known contract cares, so that there is none; 0 if in doubt.
-    outbox_id: int | None
-    change: Change
-    dependency_keys: set[bytes]
 
 
 class ConnectionState:
-    """One for each connection, whether or not a transaction is open."""
-
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self.supported = connection.vendor in DIALECTS
         self.dialect = DIALECTS.get(connection.vendor, Dialect())
-        #: Above zero while our own statements run.
-        self.internal = 0
-        #: Opened by a raw BEGIN, which Django doesn't know about.
-        self.by_hand = False
-        self.custom_isolation = False
-        #: Set by raw SQL. In these, a write and its outbox row can't be made one.
-        self.session_states: set[str] = set()
-        #: Stands for the search path and the role that were set. None where that is unknown.
-        self.namespace: dict[str, str | None] = {}
-        self.local_namespace = False
+        self.search_path = SearchPath.of(connection)
+        #: Changes that have committed, and still need delivering or an outbox row.
+        self.undelivered: list[Pending] = []
         #: Under a TestCase: its atomic block, and the caching state that ends with that block.
         self.sandbox: tuple[object, Any] | None = None
-        self.began: Beginning | None = None
-        self.pending: list[Pending] = []
-        self.dependency_keys: set[bytes] = set()
-        self.table_wide: set[Change] = set()
-        self.rows_recorded: Counter[str] = Counter()
-        self.savepoints: list[tuple[str, int]] = []
-        self._disowned: set[int] = set()
+        self._transaction = Transaction()
+        #: What raw SQL has done to the session, by the dialect's names for it.
+        self._session_states: frozenset[str] = frozenset()
+        self._has_custom_isolation = False
         self._lag = SQLiteLag(connection) if connection.vendor == "sqlite" else None
-        self._watches: Watches | None = None
-        self._isolation: str | None = None
-        self._log: Any = None
+        # A lock serves as a counter that no signal handler can leave raised: its __exit__ is C.
+        self._untracked = RLock()
+        filter_query_log(connection, unless_held=self._untracked)
         weakref.finalize(self, uncommitted.pop, id(self), None)
 
     @classmethod
     def of(cls, connection: Connection) -> ConnectionState:
         try:
-            return connection.cachecontract_transaction  # type: ignore[attr-defined,no-any-return]
+            return connection.cachecontract_state  # type: ignore[attr-defined,no-any-return]
         except AttributeError:
-            connection.cachecontract_transaction = created = cls(connection)  # type: ignore[attr-defined]
+            connection.cachecontract_state = created = cls(connection)  # type: ignore[attr-defined]
             return created
+
+    # Our own statements.
+
+    def untracked(self) -> AbstractContextManager[object]:
+        """For a ``with`` block of bookkeeping, which isn't captured as a write or logged."""
+        return self._untracked
+
+    @property
+    def internal(self) -> bool:
+        """Whether this is inside ``untracked()``."""
+        return held_by_this_thread(self._untracked)
+
+    def query(self, sql: str, params: Sequence[Any] | None = ()) -> list[Any]:
+        with self._untracked, self.connection.cursor() as cursor:
+            cursor.execute(sql, params)
+            return list(cursor.fetchall()) if cursor.description else []
+
+    def execute(self, sql: str, params: Sequence[Any] | None = ()) -> None:
+        with self._untracked, self.connection.cursor() as cursor:
+            cursor.execute(sql, params)
+
+    # What others may ask.
 
     @property
     def is_open(self) -> bool:
+        """Whether the next write will wait for a later statement to commit or release it."""
         connection = self.connection
         if connection.connection is None:
             return not connection.settings_dict["AUTOCOMMIT"]
-        return self.by_hand or not connection.autocommit
+        return not connection.autocommit or self.by_hand
+
+    @property
+    def by_hand(self) -> bool:
+        """Whether it is open in a way that Django doesn't know about."""
+        return self._transaction.control is not Control.DJANGO or bool(self._session_states)
+
+    @property
+    def control(self) -> Control:
+        return self._transaction.control
+
+    @property
+    def has_locked_tables(self) -> bool:
+        """Under MySQL's LOCK TABLES, where no other table can be used, not even the outbox."""
+        return "LOCK TABLES" in self._session_states
 
     @property
     def has_failed(self) -> bool:
@@ -112,50 +119,39 @@ class ConnectionState:
         return self._lag is not None and self._lag.is_behind(self.query)
 
     @property
-    def outbox_ids(self) -> set[int]:
-        """The outbox rows that may be visible to this connection alone."""
-        return self._disowned.union(item.outbox_id for item in self.pending if item.outbox_id)
-
-    @property
     def schema(self) -> str | None:
         """Equal for two connections only if table names mean the same on both."""
-        if hasattr(self.connection, "schema_name"):  # django-tenants
-            schema_switching.add(self.connection.vendor)
-            return str(self.connection.schema_name)
-        if self.local_namespace or None in self.namespace.values():
-            return None
-        return f"{self.namespace.get('path', '')}{self.namespace.get('role', '')}"
+        return self.search_path.current()
 
-    def untracked(self) -> ConnectionState:
-        """For a ``with`` block of bookkeeping, which isn't captured as a write or logged."""
-        return self
+    @property
+    def began(self) -> Beginning | None:
+        return self._transaction.began
 
-    def __enter__(self) -> ConnectionState:
-        if not self.internal:
-            self._log = mute_query_log(self.connection)
-        self.internal += 1
-        return self
+    @property
+    def changes(self) -> PendingChanges:
+        return self._transaction.changes
 
-    def __exit__(self, *exc_info: object) -> None:
-        self.internal -= 1
-        if not self.internal:
-            restore_query_log(self.connection, self._log)
+    @property
+    def pending(self) -> list[Pending]:
+        return self._transaction.changes.items
 
-    def query(self, sql: str, params: Sequence[Any] | None = ()) -> list[Any]:
-        with self, self.connection.cursor() as cursor:
-            cursor.execute(sql, params)
-            return list(cursor.fetchall()) if cursor.description else []
+    @property
+    def dependency_keys(self) -> set[bytes]:
+        """Those that the transaction has changed."""
+        return self._transaction.changes.dependency_keys
 
-    def execute(self, sql: str, params: Sequence[Any] | None = ()) -> None:
-        with self, self.connection.cursor() as cursor:
-            cursor.execute(sql, params)
+    @property
+    def outbox_ids(self) -> frozenset[int]:
+        """The outbox rows that may be visible to this connection alone."""
+        return self._transaction.doubted.union(i.outbox_id for i in self.pending if i.outbox_id)
 
     def isolation(self) -> str:
-        level = self._isolation or self.dialect.isolation(
-            self.connection, self.query, customised=self.custom_isolation
+        transaction = self._transaction
+        level = transaction.isolation or self.dialect.isolation(
+            self.connection, self.query, customised=self._has_custom_isolation
         )
-        if self.began:  # Until then it can still be changed.
-            self._isolation = level
+        if transaction.began:  # Until then it can still be changed.
+            transaction.isolation = level
         return level
 
     def sight(self) -> Sight:
@@ -163,44 +159,123 @@ class ConnectionState:
             return Sight.LATEST
         return Sight.OLD if self.began else Sight.FIRST
 
+    # The session.
+
+    def reconnected(self) -> None:
+        self.rolled_back()
+        self.search_path.reconnected()
+        self._session_states, self._has_custom_isolation = frozenset(), False
+
+    def isolation_was_set(self) -> None:
+        self._has_custom_isolation = True
+
+    def session_changed(self, name: str, *, entered: bool) -> bool:
+        """Returns whether that is news."""
+        states = self._session_states
+        self._session_states = states | {name} if entered else states - {name}
+        return self._session_states != states
+
+    # How a transaction starts and ends.
+
+    def started(self, beginning: Beginning) -> None:
+        self._transaction.began = beginning
+
+    def follow_driver(self, *, default: bool) -> None:
+        """After raw SQL that may have begun or ended a transaction. Not every driver can tell."""
+        is_open = self.connection.connection and self.dialect.in_transaction(self.connection)
+        is_open = default if is_open is None else is_open
+        self._transaction.control = Control.SQL if is_open else Control.DJANGO
+
+    def begin_own(self, *, send: bool = True) -> None:
+        """Open a transaction unless there is one. Without ``send``, the next statement does."""
+        if not self.is_open:
+            self._transaction.control = Control.OURS  # First, so that an interruption undoes it.
+            if send:
+                self.execute(self.dialect.begin)
+
+    def commit_own(self, *, send: bool = True) -> None:
+        if self._transaction.control is Control.OURS:
+            if send:
+                self.execute("COMMIT")
+            self._transaction.control = Control.DJANGO
+
+    def abandon_own(self) -> None:
+        """Leave our transaction, which may not have begun, or may have committed."""
+        connection, transaction = self.connection, self._transaction
+        try:
+            if connection.connection and self.dialect.in_transaction(connection) is not False:
+                # Past other people's wrappers, which may be what failed.
+                connection.connection.cursor().execute("ROLLBACK")
+        except Exception:
+            self.committed()
+            connection.close()
+        transaction.control = Control.DJANGO
+
+    def committed(self, *, and_goes_on: bool = False) -> None:
+        """``and_goes_on`` is for a script, where some of the changes may not have committed."""
+        self.undelivered += self.pending
+        if not and_goes_on:
+            self.rolled_back()
+
+    def rolled_back(self) -> None:
+        self.search_path.transaction_ended()
+        self._transaction = Transaction()
+        uncommitted.pop(id(self), None)
+
+    # Its changes.
+
     def add(self, outbox_id: int | None, change: Change, watches: Watches) -> None:
         self.use_watches(watches)
-        self._index(Pending(outbox_id, change, change.affected_keys(watches)))
+        changes = self._transaction.changes
+        changes.add(Pending.of(outbox_id, change, watches))
+        if changes.dependency_keys:
+            uncommitted[id(self)] = changes.dependency_keys
 
     def use_watches(self, watches: Watches) -> None:
-        """Name the pending changes afresh if there are watches that they weren't named for."""
-        if watches is not self._watches:
-            self._watches = watches
-            self.replace([Pending(m, c, c.affected_keys(watches)) for m, c, _ in self.pending])
+        """Work out the pending changes' keys again if the watches have changed."""
+        pending = self._transaction.changes.items
+        if pending and pending[0].watches is not watches:
+            self._replace([item.under(watches) for item in pending])
+
+    def doubt(self) -> None:
+        """Some of the changes may have been undone. Deliver them, but vouch for no outbox row."""
+        self._transaction.doubted = self.outbox_ids
+        self._replace([item.in_doubt() for item in self.pending])
+
+    def settle(self, on_undo: Callable[[], None]) -> set[bytes]:
+        """Hand the changes' keys over as if they had committed, which a TestCase never does."""
+        transaction, keys = self._transaction, self.dependency_keys
+        transaction.on_undo = on_undo
+        transaction.savepoints = tuple((name, -1) for name, _ in transaction.savepoints)
+        self._replace([])
+        return keys
+
+    savepoints: Any = ()
 
     def replace(self, pending: list[Pending]) -> None:
-        self.pending, self.dependency_keys = [], set()
-        self.table_wide.clear()
-        self.rows_recorded.clear()
-        for item in pending:
-            self._index(item)
-        if not self.dependency_keys:
+        assert self.sandbox
+        self.settle(self.sandbox[1].undo_settled)
+
+    def savepoint_made(self, name: str) -> None:
+        self._transaction.savepoints += ((name, len(self.pending)),)
+
+    def savepoint_left(self, name: str, *, undo: bool) -> None:
+        transaction = self._transaction
+        places = [i for i, (each, _) in enumerate(transaction.savepoints) if each == name]
+        kept = transaction.savepoints[places[-1]][1] if places else -1
+        if undo and not places:
+            self.doubt()
+        elif undo and kept < len(self.pending):
+            self._replace(self.pending[: max(kept, 0)])
+        if undo and kept < 0 and transaction.on_undo:
+            transaction.on_undo()
+        if places:
+            transaction.savepoints = transaction.savepoints[: places[-1] + undo]
+
+    def _replace(self, pending: list[Pending]) -> None:
+        changes = PendingChanges(pending)
+        if changes.dependency_keys:
+            uncommitted[id(self)] = changes.dependency_keys
+        self._transaction.changes = changes
+        if not changes.dependency_keys:
             uncommitted.pop(id(self), None)
-
-    def _index(self, item: Pending) -> None:
-        self.pending.append(item)
-        if item.change.columns:
-            self.rows_recorded[item.change.table] += len(item.change.rows)
-        else:
-            self.table_wide.add(item.change)
-        if item.dependency_keys:
-            self.dependency_keys |= item.dependency_keys
-            uncommitted[id(self)] = self.dependency_keys
-
-    def disown(self) -> None:
-        """Stop vouching for the outbox rows, which may not exist, but still deliver."""
-        self._disowned = self.outbox_ids
-        self.pending = [item._replace(outbox_id=item.outbox_id and 0) for item in self.pending]
-
-    def end(self) -> None:
-        if self.pending:
-            self.replace([])
-        self.savepoints.clear()
-        self._disowned.clear()
-        self.by_hand = self.local_namespace = False
-        self.began = self._isolation = None

@@ -1,7 +1,13 @@
-"""Sees every statement and every commit on a connection, and sends each where it belongs."""
+"""Sees every statement and every commit on a connection, and sends each where it belongs.
+
+A signal handler can raise at any line of ours. So each hook's whole body is inside one ``try``,
+whose handler finishes or undoes the work with steps that are safe to repeat.
+"""
 
 from __future__ import annotations
 
+import logging
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -9,13 +15,23 @@ from typing import Any
 from django import db
 
 from .. import clock
-from ..backends.connection_state import Beginning, ConnectionState, schema_switching
-from ..compat.connections import Connection, Replay, intercept, test_case_block
-from ..context import next_sequence
-from ..freshness.database import Database, Sandbox, address_of, databases, forget
+from ..backends.connection_state import ConnectionState
+from ..backends.transaction import Beginning, Control
+from ..compat.connections import Connection, intercept, log_statements_as_sent
+from ..compat.interrupts import is_interruption
+from ..context import current_scope, next_sequence
+from ..freshness.database import Database, address_of, databases, forget, forget_schema
 from . import delivery, recording, sessions
-from .row_capture import Execute
+from .call import Call
 from .statements import Opaque, Write, opaque, parse
+
+logger = logging.getLogger("django_cachecontract")
+
+#: In lower case. A match inside a string only makes the scope read the database.
+_TAKES_A_LOCK = re.compile(
+    r"\bfor\s+(?:update|share|no\s+key|key\s+share)\b|\block\s+in\s+share\b|(?:^|;)\s*lock\b"
+    r"|_advisory_(?:xact_)?lock|\bget_lock\b"
+)
 
 
 def install(connection: Connection, **kwargs: object) -> None:
@@ -23,72 +39,57 @@ def install(connection: Connection, **kwargs: object) -> None:
     if connection.alias not in db.connections.settings:
         return  # Django's own maintenance connection.
     state = ConnectionState.of(connection)
-    state.end()
-    pooled = bool(getattr(connection, "pool", None))
-    # A pooled connection keeps whatever schema its last user chose.
-    state.namespace = {"path": None} if pooled and schema_switching else {}
-    state.custom_isolation = False
-    state.session_states.clear()
+    state.reconnected()
     if database := databases.get(connection.alias):
         if database.address != address_of(state):
             forget(connection.alias)
-        elif not pooled:
+        elif not getattr(connection, "pool", None):
             database.catalog.reconnected = True
     if state.supported and not any(type(w) is Hooks for w in connection.execute_wrappers):
         hooks = Hooks(state)
         # First in the list: execute_wrapper() pops the last one when its block ends.
         connection.execute_wrappers.insert(0, hooks)
         intercept(connection, "commit", hooks.commit)
-        intercept(connection, "rollback", hooks.abandon)
+        intercept(connection, "rollback", hooks.rollback)
         intercept(connection, "close", hooks.close)
         intercept(connection, "set_autocommit", hooks.set_autocommit)
+        log_statements_as_sent(connection)
 
 
 class Hooks:
     def __init__(self, state: ConnectionState) -> None:
         self.state = state
         self.connection = state.connection
+        #: Whether the open transaction has changed a table's definition.
         self._changed_schema = False
+
+    # Statements.
 
     def __call__(
         self, execute: Callable[..., Any], sql: Any, params: Any, many: bool, context: Any
     ) -> Any:
         state = self.state
-        if state.internal or (
-            type(sql) is str
-            and sql.startswith("SELECT ")
-            and ";" not in sql
-            and "set_config" not in sql.lower()
-        ):
+        if state.internal or _is_plain_select(sql):
             if state.began is None and state.is_open and not sql.startswith("SHOW"):
-                self._begin()
+                self._note_beginning()
             return execute(sql, params, many, context)
 
         text = sql if isinstance(sql, str) else self._as_text(sql)
-        statement = parse(text)
-        if isinstance(statement, Write) and not (
-            not many and text is sql and _fits(statement, params)
+        statement = parse(text, self.connection.vendor)
+        if isinstance(statement, Write) and (
+            many or text is not sql or not _fit(statement, params)
         ):
-            statement = opaque(text)
-
-        def run(sql: Any, params: Any) -> Any:
-            result, cursor = execute(sql, params, many, context), context["cursor"]
-            if self.connection.vendor != "sqlite" or cursor.description is None:
-                return result
-            if isinstance(statement, Opaque) and not statement.text:
-                return result
-            # SQLite finishes, and commits, a write only once its RETURNING rows have been read.
-            return Replay(cursor, cursor.fetchall(), len(cursor.description))
-
-        if state.began is None and state.is_open and getattr(statement, "reads", True):
-            self._begin()
+            statement = opaque(text, self.connection.vendor)
+        call = Call(state, execute, sql, params, many, context)
+        # A generator of parameters, or a function that SQLite calls, can run statements too.
+        is_nested = state.control is Control.OURS
         try:
-            if isinstance(statement, Opaque):
-                return self._run_opaque(statement, run, sql, params)
-            database, cursor = Database.of(state), context["cursor"]
-            return recording.run_write(state, database, statement, run, sql, params, cursor)
-        finally:
+            self._run(call, statement, text)
             self._settle()
+        except BaseException as error:
+            self._recover(call, statement, text, error, is_nested=is_nested)
+            raise
+        return call.result
 
     def _as_text(self, sql: Any) -> str:
         if isinstance(sql, bytes):
@@ -97,200 +98,292 @@ class Hooks:
             return str(sql.as_string(self.connection.connection))
         return str(sql)
 
-    def _begin(self) -> None:
+    def _note_beginning(self) -> None:
         database = databases.get(self.connection.alias)
         stamp = database.follower.stamp if database else None
-        self.state.began = Beginning(clock.now(), next_sequence(), stamp)
+        self.state.started(Beginning(clock.now(), next_sequence(), stamp))
 
-    def _run_opaque(self, statement: Opaque, run: Execute, sql: Any, params: Any) -> Any:
+    def _run(self, call: Call, statement: Write | Opaque, text: str) -> None:
         state = self.state
-        state.custom_isolation |= statement.sets_isolation
+        if state.began is None and state.is_open and getattr(statement, "reads", True):
+            self._note_beginning()
+        if isinstance(statement, Write):
+            return recording.run_write(call, Database.of(state), statement)
+        _note_locks(text.lower())
+        if statement.sets_isolation:
+            state.isolation_was_set()
         self._changed_schema |= statement.changes_schema
         if any(kind == "commit" for kind, _ in statement.controls):
             self._before_commit()
-        try:
-            if statement.text:
-                database = Database.of(state)
-                result = recording.run_opaque(state, database, statement, run, sql, params)
-            else:
-                result = run(sql, params)
-        except BaseException:
-            if statement.controls:
-                state.disown()
-                self._ask_driver(default=state.by_hand)
-            raise
-        finally:
-            if statement.changes_schema:
-                self._forget_schema()
-        sessions.follow_schema(state, statement, str(sql), params)
-        if statement.controls:
-            self._follow_controls(statement)
+        if statement.text:
+            recording.run_opaque(call, Database.of(state), statement)
         else:
-            self._follow_side_effects(str(sql))
-        return result
+            call.run(writes=False)
+        return self._follow(statement, text, call.params)
 
-    def _follow_side_effects(self, sql: str) -> None:
+    def _follow(self, statement: Opaque, text: str, params: Any) -> None:
+        """Keep up with what raw SQL did to the session and the transaction."""
         state = self.state
-        if change := state.dialect.session_state(sql):
+        if statement.changes_schema:
+            forget_schema(self.state)
+        if statement.controls and statement.text:
+            self._follow_script(statement)
+        elif statement.controls:
+            for kind, name in statement.controls:
+                self._follow_control(kind, name)
+        elif change := state.dialect.session_state(text):
             name, entered = change
-            if entered:
-                state.session_states.add(name)
-            else:
-                state.session_states.discard(name)
-        if state.is_open and state.dialect.commits_by_itself(sql):
-            state.by_hand = False
-            state.disown()
-            self._after_commit(keep_pending=state.is_open)
+            has_changed = state.session_changed(name, entered=entered)
+            # Leaving either state commits, and so does taking table locks.
+            if name == "LOCK TABLES" if entered else has_changed:
+                self._ended(committed=True)
+        elif state.is_open and state.dialect.commits_by_itself(text):
+            self._ended(committed=True)
+        sessions.follow_schema(state, statement, text, params)
 
-    def _follow_controls(self, statement: Opaque) -> None:
-        """Keep up with transaction commands that come as SQL, as Django's savepoints do."""
-        state = self.state
-        if statement.text:  # Its writes are somewhere among the commands, so keep them all.
-            self._ask_driver(default=statement.controls[-1][0] not in ("commit", "rollback"))
-            if any(kind in ("commit", "rollback", "undo") for kind, _ in statement.controls):
-                state.disown()
-                self._after_commit(keep_pending=state.is_open)
-            return
-        for kind, name in statement.controls:
-            if kind == "savepoint":
-                state.savepoints.append((name, len(state.pending)))
-            elif kind in ("undo", "release"):
-                self._unwind(name, undo=kind == "undo")
-            elif kind == "rollback":
-                self._end()
-            elif kind == "commit" or self.connection.vendor == "mysql":  # Its BEGIN commits.
-                state.by_hand = False
-                self._after_commit()
-            chained = "CHAIN" in name and "NO" not in name
-            self._ask_driver(default=state.by_hand or kind == "begin" or chained)
+    def _follow_script(self, statement: Opaque) -> None:
+        """Its writes are somewhere among its commands, so any of them may have committed."""
+        state, kinds = self.state, [kind for kind, _ in statement.controls]
+        state.follow_driver(default=kinds[-1] not in ("commit", "rollback"))
+        if not {"begin", "savepoint", "release"}.issuperset(kinds):
+            state.doubt()
+            if state.is_open and state.pending:
+                state.committed(and_goes_on=True)
+                delivery.after_commit(state, Database.of(state), can_query=False)
 
-    def _ask_driver(self, *, default: bool) -> None:
-        is_open = self.state.dialect.in_transaction(self.connection)
-        self.state.by_hand = default if is_open is None else is_open
-
-    def _unwind(self, name: str, *, undo: bool) -> None:
-        state = self.state
-        savepoints = state.savepoints
-        index = next(
-            (i for i in reversed(range(len(savepoints))) if savepoints[i][0] == name), None
-        )
-        if index is None:
-            if undo:
-                state.disown()
-            return
-        kept = savepoints[index][1]
-        del savepoints[index + undo :]
-        if undo:
-            if self._changed_schema:
-                self._forget_schema()
-            if kept < len(state.pending):
-                state.replace(state.pending[: max(kept, 0)])
-            if kept < 0 and state.sandbox:
-                state.sandbox[1].undo_settled()
-
-    def _forget_schema(self) -> None:
-        sandbox = self.state.sandbox
-        for database in (databases.get(self.connection.alias), sandbox and sandbox[1]):
-            if database:
-                database.forget_schema()
+    def _follow_control(self, kind: str, name: str) -> None:
+        """A transaction command that came as SQL, as Django's savepoints do."""
+        state, was_raw = self.state, self.state.control is Control.SQL
+        if kind == "savepoint":
+            state.savepoint_made(name)
+        elif kind in ("undo", "release"):
+            state.savepoint_left(name, undo=kind == "undo")
+            if kind == "undo" and self._changed_schema:
+                forget_schema(self.state)
+        elif kind != "begin" or self.connection.vendor == "mysql":
+            goes_on = kind == "begin" or ("CHAIN" in name and "NO" not in name)
+            if kind == "begin":  # MySQL's commits, and unlocks the tables.
+                state.session_changed("LOCK TABLES", entered=False)
+            self._ended(committed=kind != "rollback", can_query=not goes_on)
+            return state.follow_driver(default=goes_on)
+        if state.control is not Control.OURS:
+            state.follow_driver(default=was_raw or kind == "begin")
+        return None
 
     def _settle(self) -> None:
         """After a statement: if it wasn't inside a transaction, it has committed."""
         state = self.state
-        if state.by_hand and state.dialect.in_transaction(self.connection) is False:
-            state.by_hand = False  # On SQLite, some errors roll back.
-            state.disown()
+        if state.control is Control.SQL and not state.has_failed:
+            state.follow_driver(default=True)  # On SQLite, some errors roll back.
+            if state.control is not Control.SQL:
+                state.doubt()
         if not state.is_open:
-            self._after_commit()
-        elif state.pending and (block := test_case_block(self.connection)):
-            Sandbox.inside(block, state)
+            self._ended(committed=True)
+        elif state.pending:
+            Database.of(state).settle(state)
+
+    def _recover(
+        self,
+        call: Call,
+        statement: Write | Opaque,
+        text: str,
+        error: BaseException,
+        *,
+        is_nested: bool,
+    ) -> None:
+        """The statement or our work around it raised, and it may or may not have taken effect."""
+        state = self.state
+        call.stop_intercepting()
+        if state.control is Control.OURS and not is_nested:
+            is_committing = call.has_run and not call.unrecorded
+            is_undone = isinstance(error, db.IntegrityError) or (
+                isinstance(error, db.Error) and not is_committing
+            )
+            state.doubt()
+            state.abandon_own()
+            if is_undone:
+                return state.rolled_back()
+        if call.unrecorded:
+            watches = Database.of(state).catalog.watches
+            for change in call.unrecorded:
+                state.add(None, change, watches)
+        if isinstance(statement, Opaque):
+            if statement.controls:
+                state.doubt()
+                state.follow_driver(default=state.control is Control.SQL)
+            if call.has_run:
+                with suppress(db.Error):
+                    self._follow(statement, text, call.params)
+            elif statement.changes_schema:
+                forget_schema(self.state)
+            if (statement.switches_schema or statement.sets_role) and is_interruption(error):
+                state.search_path.parts["path"] = None
+        return self._settle()
+
+    # The ends of transactions.
 
     def _before_commit(self) -> None:
         state = self.state
-        if state.pending:
+        if state.pending and not state.has_locked_tables:
             if state.has_failed:
-                self._end()
+                state.rolled_back()
             else:
                 delivery.before_commit(state, Database.of(state))
 
-    def _after_commit(self, *, keep_pending: bool = False) -> None:
+    def _ended(self, *, committed: bool, can_query: bool = True) -> None:
+        """The connection has nothing uncommitted now."""
         state = self.state
-        pending = list(state.pending)
-        if not pending:
-            if not keep_pending:
-                self._end()
-            return
-        database = Database.of(state)
-        try:
-            delivery.after_commit(state, database)
-        finally:
-            if keep_pending:
-                state.replace(pending)
-            else:
-                self._end()
-        if database.has_chores:
-            database.do_chores(state)
-
-    def _end(self) -> None:
-        self.state.end()
+        if committed or state.has_locked_tables:  # Under that lock, each write may have committed.
+            if not committed:
+                state.doubt()
+            state.committed()
+        else:
+            state.rolled_back()
         if self._changed_schema:  # Other threads may have looked before it was committed or undone.
+            forget_schema(self.state)
             self._changed_schema = False
-            self._forget_schema()
+        if state.undelivered:
+            database = Database.of(state)
+            can_query &= not state.has_locked_tables
+            delivery.after_commit(state, database, can_query=can_query)
+            if can_query:
+                self._end_own_queries()
+                self._do_chores(database)
+
+    def _end_own_queries(self) -> None:
+        """If autocommit is still off, whatever we ran after the commit opened a transaction."""
+        state = self.state
+        if not (state.is_open and self.connection.connection):
+            return
+        if state.began or state.dialect.in_transaction(self.connection):
+            with suppress(self.connection.Database.Error):
+                self.connection.connection.commit()
+            state.rolled_back()
+
+    def _do_chores(self, database: Database | None) -> None:
+        try:
+            if database and database.has_chores:
+                database.do_chores(self.state)
+        except Exception as error:
+            if is_interruption(error):
+                raise
+            logger.exception("Upkeep failed.")
 
     def commit(self, commit: Callable[[], None]) -> None:
+        try:
+            self._commit(commit)
+        except db.Error:
+            raise
+        except BaseException:
+            # An atomic() block would neither commit nor roll back, and so would never end.
+            self.state.doubt()
+            try:
+                self._commit(commit)
+                self._end_own_queries()
+            except db.Error:
+                self.connection.close()
+            raise
+
+    def _commit(self, commit: Callable[[], None]) -> None:
         state = self.state
         if self.connection.in_atomic_block:
             return commit()  # Django refuses, and the transaction goes on.
         self._before_commit()
         try:
             commit()
-        except db.IntegrityError:
-            state.disown()  # SQLite leaves the transaction open, to be mended or undone.
+        except db.Error as error:
+            state.doubt()
+            # It may have committed all the same, or, on SQLite, may still be open.
+            if state.pending and not isinstance(error, db.IntegrityError):
+                state.committed(and_goes_on=True)
+                delivery.after_commit(state, Database.of(state), can_query=False)
+            raise
+        return self._ended(committed=True)
+
+    def rollback(self, rollback: Callable[[], None]) -> None:
+        try:
+            self._rollback(rollback)
+        except db.Error:
             raise
         except BaseException:
-            # It may have committed all the same. Invalidating for nothing is safe.
-            if state.pending:
-                state.disown()
-                with suppress(db.Error):
-                    delivery.deliver(state, Database.of(state), state.pending)
+            with suppress(db.Error):
+                self._rollback(rollback)
+                self._end_own_queries()
             raise
-        had_changes, state.by_hand = bool(state.pending), False
-        self._after_commit()
-        if had_changes and state.dialect.in_transaction(self.connection) is not False:
-            # Autocommit is still off, so whatever we ran just now has opened a transaction.
-            with state.untracked(), suppress(db.Error):
-                commit()
-        return None
 
-    def abandon(self, rollback: Callable[[], None]) -> None:
-        refused = self.connection.in_atomic_block
+    def _rollback(self, rollback: Callable[[], None]) -> None:
         try:
             rollback()
-        finally:
-            if not refused:
-                self._end()
+        except db.Error:
+            if not self.connection.in_atomic_block:  # There Django refuses, and it goes on.
+                self.state.rolled_back()
+            raise
+        self._ended(committed=False)
 
     def close(self, close: Callable[[], None]) -> None:
+        state = self.state
         try:
-            close()
+            if state.has_locked_tables and self.connection.connection:
+                # Closing would do both of these, but leave us no way to record the writes.
+                with suppress(db.Error):
+                    state.execute("ROLLBACK")
+                    state.execute("UNLOCK TABLES")
+                    state.session_changed("LOCK TABLES", entered=False)
+                    state.doubt()
+                    self._ended(committed=True)
         finally:
+            close()
             if self.connection.connection is None or self.connection.closed_in_transaction:
-                self._end()
+                state.rolled_back()
+                if self._changed_schema:
+                    forget_schema(self.state)
+                    self._changed_schema = False
 
     def set_autocommit(
         self, change: Callable[..., None], autocommit: bool, *args: Any, **kwargs: Any
     ) -> None:
+        try:
+            if not autocommit:
+                return change(autocommit, *args, **kwargs)
+            change(autocommit, *args, **kwargs)
+            return self._autocommit_is_on()
+        except BaseException as error:
+            # Django's flag changes last. An atomic() block that left it off would never end.
+            if autocommit and not isinstance(error, db.Error):
+                if not self.connection.autocommit:
+                    change(autocommit, *args, **kwargs)
+                self._autocommit_is_on()
+            raise
+
+    def _autocommit_is_on(self) -> None:
         state = self.state
-        change(autocommit, *args, **kwargs)
-        if autocommit and not state.internal and not self.connection.in_atomic_block:
-            if state.by_hand:
-                self._ask_driver(default=False)
-            if not state.by_hand:  # Some drivers commit here.
-                self._after_commit()
-            database = databases.get(self.connection.alias)
-            if database and database.has_chores:
-                database.do_chores(state)
+        if state.internal or self.connection.in_atomic_block:
+            return
+        state.session_changed("SET autocommit = 0", entered=False)
+        if state.control is Control.SQL:
+            state.follow_driver(default=False)
+        if not state.is_open:  # Some drivers commit here.
+            self._ended(committed=True)
+            self._do_chores(databases.get(self.connection.alias))
 
 
-def _fits(statement: Write, params: Any) -> bool:
+def _is_plain_select(sql: Any) -> bool:
+    """Whether it can change nothing that we must follow, so that it needn't be parsed."""
+    if type(sql) is not str or not sql.startswith("SELECT ") or ";" in sql:
+        return False
+    lower = sql.lower()
+    _note_locks(lower)
+    return "set_config" not in lower
+
+
+def _note_locks(sql: str) -> None:
+    """Code that has taken a lock relies on reading the present, so its queries aren't cached."""
+    scope = current_scope.get()
+    may_lock = scope and ("lock" in sql or ("for" in sql and ("update" in sql or "share" in sql)))
+    if may_lock and _TAKES_A_LOCK.search(sql):
+        while scope:
+            scope.has_locked, scope = True, scope.parent
+
+
+def _fit(statement: Write, params: Any) -> bool:
     return isinstance(params, list | tuple) and len(params) == sum(statement.counts)

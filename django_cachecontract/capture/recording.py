@@ -2,189 +2,184 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from typing import Any
+from collections.abc import Sequence
+from contextlib import suppress
 
 from django import db
+from msgspec.structs import replace
 
 from ..backends.connection_state import ConnectionState
-from ..compat.connections import is_observed
+from ..context import query_block
 from ..freshness.database import Database
 from ..outbox import log
 from ..planning.changes import Change
 from ..planning.tables import tables
+from .call import Call
+from .delivery import append, refresh_quietly
 from .routes import Route, is_watched, reached
-from .row_capture import Capture, Execute
+from .row_capture import base
 from .statements import Opaque, Write
 
-#: After this many rows of a table, a transaction invalidates the table and records no more.
+#: After this many rows of a table, a transaction reports only the tenants that it writes to.
 MAX_ROWS_PER_TRANSACTION = 5_000
 
 
-def record(state: ConnectionState, database: Database, change: Change) -> None:
-    """Add a change to the transaction, with an outbox row if anybody is known to care."""
-    catalog = database.catalog
-    if not change.columns and not change.names and change in state.table_wide:
-        return
-    outbox_id = None
-    if catalog.prefix is not None and (change.names or is_watched(change, catalog.watches)):
-        outbox_id = log.append(state, catalog.prefix, change)
-    state.add(outbox_id, change, catalog.watches)
-
-
-def run_write(
-    state: ConnectionState,
-    database: Database,
-    statement: Write,
-    execute: Execute,
-    sql: str,
-    params: Sequence[Any],
-    cursor: Any,
-) -> Any:
-    route = Route.of(statement, database)
-    if not (route.is_watched and _prepare(state, database, statement.target)):
-        return _run_unwatched(state, database, route.changes, execute, sql, params)
-
-    route, connection = Route.of(statement, database), state.connection
-    over_budget = state.rows_recorded.get(statement.table, 0) > MAX_ROWS_PER_TRANSACTION
-    if over_budget or not (target := route.target(state)):
-        # Past the budget, one change stands for all that follow.
-        whole = Change(statement.table, "BULK") if over_budget else route.whole
-        with _atomic(state):
-            result = execute(sql, params)
-            for change in [whole, *route.cascades]:
-                record(state, database, change)
-        return result
-
-    capture = Capture(state, target, execute, params, cursor)
-    # Query logs and tracing should see the ORM's own statement.
-    if (
-        target.fits_one_statement
-        and connection.vendor == "postgresql"
-        and not is_observed(connection)
+def run_write(call: Call, database: Database, statement: Write) -> None:
+    state, catalog = call.state, database.catalog
+    is_in_view = statement.table in catalog.watches or statement.verb == "DELETE"
+    can_record = _prepare(state, database, statement.target if is_in_view else None)
+    watches, facts = catalog.watches, None
+    # On PostgreSQL, any table may be a partition of a watched one.
+    if can_record and (
+        statement.table in watches or (watches and state.connection.vendor == "postgresql")
     ):
-        if recorded := capture.run_as_one_statement(database.catalog.prefix or ""):
-            state.add(*recorded, database.catalog.watches)
-        return capture.result
-    with _atomic(state):
-        if captured := capture.run(sql):
-            for change in [captured, *route.cascades]:
-                record(state, database, change)
-    return capture.result
+        facts = database.table(state, statement.target)
+    route = Route.of(statement, watches, facts, state)
+    if not (route.is_watched and can_record):
+        return _run_unrecorded(call, database, route.changes)
+    if not (capture := route.capture):
+        return _run_untouched(call, database, route.changes)
 
-
-def run_opaque(
-    state: ConnectionState,
-    database: Database,
-    statement: Opaque,
-    execute: Execute,
-    sql: Any,
-    params: Any,
-) -> Any:
-    known = {*tables(), *database.catalog.watches}
-    named = {table for table in known if statement.hides_tables or statement.names(table)}
-    if "cachecontract_log" in named or statement.changes_schema:
-        database.forget_schema()
-    named = {table for table in named if not table.startswith("cachecontract_")}
-    spreads = "referrers" if "cascade" in statement.text else "cascades"
-    changes = [Change(table, "SQL") for table in sorted(named | reached(named, spreads))]
-    watched = any(is_watched(change, database.catalog.watches) for change in changes)
-    if not (watched and _prepare(state, database, "cachecontract_log")):
-        return _run_unwatched(state, database, changes, execute, sql, params)
-
-    def record_all() -> None:
-        if statement.changes_schema:  # It may have dropped or renamed the outbox itself.
-            database.forget_schema()
-            database.refresh(state)
-        for change in changes:
-            record(state, database, change)
-
-    if statement.can_be_wrapped and not statement.changes_schema:
-        with _atomic(state):
-            # First, because SQLite holds back RETURNING rows and MySQL may commit by itself.
-            record_all()
-            return execute(sql, params)
+    was_open = state.is_open
     try:
-        return execute(sql, params)
-    finally:
-        # It runs its own transactions, so even a failure may have committed something.
-        if statement.controls:
-            state.by_hand = bool(state.dialect.in_transaction(state.connection))
-        if not state.has_failed:
-            record_all()
+        _run_captured(call, database, route, capture)
+    except db.Error as error:
+        if call.has_run or not capture.is_our_fault(error.__cause__):
+            raise
+        # The table has probably changed in the last moments, in another process.
+        catalog.tables.forget()
+        if not was_open:
+            state.abandon_own()
+            state.rolled_back()
+        elif state.has_failed:
+            raise
+        _run_untouched(call, database, route.changes)
+        route.capture = None
 
 
-def _prepare(state: ConnectionState, database: Database, table: str) -> bool:
-    """Get ready to record a change. Returns whether there is an outbox."""
+def _run_captured(call: Call, database: Database, route: Route, capture: base.RowCapture) -> None:
+    state, catalog = call.state, database.catalog
+    is_bulk = state.changes.rows_listed[route.whole.table] > MAX_ROWS_PER_TRANSACTION
+    records_itself = (
+        capture.records_in_transaction if state.is_open else capture.records_in_autocommit
+    )
+    outbox = None
+    if records_itself and not (is_bulk or route.others):
+        outbox = base.OutboxRow(log.insert_sql(catalog.prefix or ""), log.new_outbox_id())
+    else:
+        state.begin_own()
+    call.unrecorded = route.changes
+    change = capture.run(call, outbox)
+    if outbox and isinstance(change, Change):
+        state.add(outbox.id, change, catalog.watches)
+    elif change is not None:
+        change = change if isinstance(change, Change) else route.whole
+        _record(state, database, _in_bulk(state, database, change) if is_bulk else change)
+    if change is not None or route.others:
+        for other in route.others:
+            _record(state, database, other)
+    call.unrecorded = ()
+    state.commit_own()
+    _tell_queries([change or route.whole, *route.others])
+
+
+def _in_bulk(state: ConnectionState, database: Database, change: Change) -> Change:
+    """One such change for each tenant stands for all that the transaction goes on to write."""
+    has_room = len(state.changes.widened) <= base.MAX_TENANTS
+    change = change.by_tenant(database.catalog.watches) if has_room else change.only(())
+    return replace(change, verb="BULK", changed=None)
+
+
+def run_opaque(call: Call, database: Database, statement: Opaque) -> None:
+    state, watches = call.state, database.catalog.watches
+    changes = [Change(table, "SQL") for table in sorted(_tables_of(statement, state, database))]
+    if statement.names("cachecontract_log"):
+        database.forget_schema()
+    # Otherwise it runs its own transactions, or may drop the outbox. It is recorded afterwards.
+    if statement.can_be_wrapped and not statement.changes_schema:
+        is_in_view = any(is_watched(change, watches) for change in changes)
+        if _prepare(state, database, "cachecontract_log" if is_in_view else None) and any(
+            is_watched(change, database.catalog.watches) for change in changes
+        ):
+            return _run_untouched(call, database, changes)
+        return _run_unrecorded(call, database, changes)
+    for change in changes:  # First, since even a failure may have committed something.
+        state.add(None, change, watches)
+    _tell_queries(changes)
+    return call.run()
+
+
+def _tables_of(statement: Opaque, state: ConnectionState, database: Database) -> set[str]:
+    watches = database.catalog.watches
+    named = {t for t in {*tables(), *watches} if statement.hides_tables or statement.names(t)}
+    # Asking after each of a migration's ALTERs would be slow, and those name a parent themselves.
+    if (
+        state.connection.vendor == "postgresql"
+        and watches
+        and not (statement.text.startswith("alter ") and ";" not in statement.text.rstrip("; \n"))
+        and not (state.has_failed or statement.sets_isolation)
+    ):
+        for table, facts in database.tables(state, watches).items():
+            if any(map(statement.names, facts.children | facts.parents)):
+                named.add(table)
+    named = {table for table in named if not table.startswith("cachecontract_")}
+    return named | reached(named, "referrers" if "cascade" in statement.text else "cascades")
+
+
+def _prepare(state: ConnectionState, database: Database, table: str | None) -> bool:
+    """Get ready to write. ``table`` is given if the write may well be watched.
+
+    Returns whether there is an outbox to record it in.
+    """
     catalog = database.catalog
-    if state.session_states:
-        name = min(state.session_states)
-        raise db.NotSupportedError(
-            f"A table that a cache contract reads can't be written under {name}, because the "
-            "write must commit with its outbox row. Use atomic() and select_for_update()."
-        )
-    first_write = state.is_open and not state.rows_recorded
-    if first_write and state.connection.vendor == "sqlite":
-        # Reading before the transaction's first write would forfeit waiting for the write lock.
-        with suppress(db.Error):
-            state.execute(f"DELETE FROM {table} WHERE 0")
-    if catalog.prefix is None or catalog.reconnected or not state.is_open:
-        database.refresh(state)
+    if not state.is_open:  # There will be no commit to check the list of watches at.
+        if not catalog.is_current() or catalog.reconnected:
+            refresh_quietly(state, database)
+    elif state.has_locked_tables:
+        return False
+    elif table:
+        if state.connection.vendor == "sqlite" and not state.pending:
+            # Reading before the transaction's first write would forfeit waiting for the write lock.
+            with suppress(db.Error):
+                state.execute(f"DELETE FROM {table} WHERE 0")
+        if catalog.prefix is None or catalog.reconnected:
+            refresh_quietly(state, database)
     return catalog.prefix is not None
 
 
-def _run_unwatched(
-    state: ConnectionState,
-    database: Database,
-    changes: list[Change],
-    execute: Execute,
-    sql: Any,
-    params: Any,
-) -> Any:
-    catalog = database.catalog
-    watches = catalog.watches
-    checked = not state.is_open and catalog.is_current()
-    if changes and not checked and not state.is_open:
-        # There is no commit to check at, so check now.
-        with suppress(db.Error):
-            database.refresh(state)
-        if catalog.prefix is not None and any(is_watched(c, catalog.watches) for c in changes):
-            for change in changes:  # Before as well as after, in case we don't live that long.
-                log.append(state, catalog.prefix, change)
-    result = execute(sql, params)
-    if checked and catalog.is_current() and catalog.watches is watches and not state.is_open:
-        return result
-    for change in changes:  # To be checked at commit, against a recent copy of the list.
-        if change not in state.table_wide:
-            state.add(None, change, catalog.watches)
-    return result
+def _run_untouched(call: Call, database: Database, changes: Sequence[Change]) -> None:
+    state = call.state
+    state.begin_own()
+    # First, so that nothing can come between the write and its record.
+    for change in changes:
+        _record(state, database, change)
+    call.run()
+    state.commit_own()
+    _tell_queries(changes)
 
 
-@contextmanager
-def _atomic(state: ConnectionState) -> Iterator[None]:
-    """A transaction of our own in autocommit, where the write would commit before its record."""
-    if state.is_open:
-        yield
-        return
-    state.execute(state.dialect.begin)
-    state.by_hand = True
-    try:
-        yield
-    except BaseException:
-        state.end()
-        with suppress(db.Error):
-            state.execute("ROLLBACK")
-        raise
-    try:
-        state.execute("COMMIT")
-    except BaseException as error:
-        if isinstance(error, db.IntegrityError):
-            state.end()
-        else:
-            state.disown()
-        with suppress(db.Error):
-            state.execute("ROLLBACK")
-        raise
-    finally:
-        state.by_hand = False
+def _run_unrecorded(call: Call, database: Database, changes: Sequence[Change]) -> None:
+    """For a write that nobody is known to watch, or that can't be recorded yet."""
+    state, catalog = call.state, database.catalog
+    watches, call.unrecorded = catalog.watches, changes
+    call.run()
+    if state.is_open or not (catalog.is_current() and catalog.watches is watches):
+        for change in changes:  # They are checked at commit, against a recent list of watches.
+            if state.changes.news_in(change):
+                state.add(None, change, catalog.watches)
+    call.unrecorded = ()
+    _tell_queries(changes)
+
+
+def _record(state: ConnectionState, database: Database, change: Change) -> None:
+    """Add a change to the transaction, with an outbox row if anybody is known to care."""
+    catalog, news = database.catalog, state.changes.news_in(change)
+    if news is not None:
+        is_wanted = catalog.prefix is not None and is_watched(news, catalog.watches)
+        state.add(append(state, database, news) if is_wanted else None, news, catalog.watches)
+
+
+def _tell_queries(changes: Sequence[Change]) -> None:
+    if block := query_block.get():
+        for change in changes:
+            block.note_write(change)

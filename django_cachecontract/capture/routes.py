@@ -3,17 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import cached_property
 
-import msgspec
+from django.apps import apps
 
 from ..backends.connection_state import ConnectionState
-from ..freshness.database import Database
-from ..outbox import log
-from ..planning.changes import Change
-from ..planning.tables import Table, tables
-from ..planning.watches import Watches
+from ..backends.databases.facts import TableFacts
+from ..contracts.keys import stored_as
+from ..planning.changes import Change, tenant_columns
+from ..planning.tables import column_name, table_name, tables
+from ..planning.watches import MAX_COLUMNS_WRITTEN, Watches
+from .row_capture import capture_for
+from .row_capture.base import Columns, RowCapture
 from .statements import Write
+
+#: The kinds of field whose values a database reports in the way that a dependency key spells them.
+_REPORTABLE: tuple[str, ...] = (
+    "IntegerField",
+    "AutoField",
+    "BooleanField",
+    "DateField",
+    "UUIDField",
+)
+_REPORTABLE += ("CharField", "TextField", "SlugField")
 
 
 def is_watched(change: Change, watches: Watches) -> bool:
@@ -33,117 +44,82 @@ def reached(start: Iterable[str], by: str) -> set[str]:
 
 
 class Route:
-    def __init__(self, statement: Write, database: Database) -> None:
-        self.statement = statement
-        self._watches, self._columns = database.catalog.watches, database.columns
-        changed = statement.assigned if statement.verb == "UPDATE" else None
-        watches = self._watches.get(statement.table, ())
-        affected = [watch for watch in watches if watch.affected_by(changed)]
-        self._key_columns = {column for watch in affected for column in watch.columns}
-        if watches and len(affected) == len(watches):
-            changed = None  # Listing the columns would spare nobody.
+    def __init__(
+        self, statement: Write, watches: Watches, facts: TableFacts | None, state: ConnectionState
+    ) -> None:
+        self._statement, self._watches, self._facts = statement, watches, facts
         #: The change when nothing is known of its rows.
-        self.whole = Change(statement.table, statement.verb, changed=changed)
-        cascaded = reached([statement.table], "cascades") if statement.verb == "DELETE" else ()
-        self.cascades = [Change(table, "CASCADE") for table in sorted(cascaded)]
-        self.changes = [self.whole, *self.cascades]
-        self.is_watched = any(is_watched(change, self._watches) for change in self.changes)
-        self._target: Target | None = None
+        self.whole = Change(statement.table, statement.verb, changed=self._changed())
+        cascaded = reached([statement.table], "cascades") if statement.verb == "DELETE" else set()
+        # A partition's rows are its parent's too.
+        family = (facts.parents | facts.children) if facts else set()
+        #: The changes that the database itself makes to other tables.
+        self.others = [
+            Change(table, "CASCADE") for table in sorted(cascaded | (family & watches.keys()))
+        ]
+        self.changes = [self.whole, *self.others]
+        self.is_watched = any(is_watched(change, watches) for change in self.changes)
+        columns = self._columns() if self.is_watched else None
+        #: None where the rows can't be known, or needn't be. The statement then runs untouched.
+        self.capture: RowCapture | None = capture_for(columns, state) if columns else None
 
     @classmethod
-    def of(cls, statement: Write, database: Database) -> Route:
-        route: Route | None = statement.routes.get(database.alias)
-        if (
-            route is None
-            or route._watches is not database.catalog.watches
-            or route._columns is not database.columns
-        ):
-            route = statement.routes[database.alias] = cls(statement, database)
+    def of(
+        cls, statement: Write, watches: Watches, facts: TableFacts | None, state: ConnectionState
+    ) -> Route:
+        alias = state.connection.alias
+        route: Route | None = statement.routes.get(alias)
+        if route is None or route._watches is not watches or route._facts is not facts:
+            route = statement.routes[alias] = cls(statement, watches, facts, state)
         return route
 
-    def target(self, state: ConnectionState) -> Target | None:
-        """None where the rows can't be known, or needn't be."""
-        if self._target or not self._key_columns:
-            return self._target
-        statement = self.statement
-        table = tables().get(statement.table)
-        if not (table and table.managed):
+    def _changed(self) -> tuple[str, ...] | None:
+        """The columns that may have changed, or None for any."""
+        statement, facts = self._statement, self._facts
+        if statement.verb != "UPDATE" or (facts and (facts.has_triggers or facts.has_rules)):
             return None
-        # Mid-migration, or beside another release, the table may lack a column that is watched.
-        existing = self._existing_columns(state)
-        if not existing.keys() >= {*table.primary_key, *statement.assigned}:
-            self._columns.pop(statement.target, None)
-        elif watched := self._key_columns & existing.keys():
-            columns = {name: existing[name] for name in [*table.primary_key, *sorted(watched)]}
-            self._target = Target(self, table, columns, frozenset(watched))
-        return self._target
+        table = tables().get(statement.table)
+        changed = tuple(
+            dict.fromkeys([*statement.assigned, *sorted(table.generated if table else ())])
+        )
+        watches = self._watches.get(statement.table, ())
+        spares_some = not watches or not all(watch.affected_by(changed) for watch in watches)
+        return changed if spares_some or len(changed) <= MAX_COLUMNS_WRITTEN else None
 
-    def _existing_columns(self, state: ConnectionState) -> dict[str, str]:
-        target, connection = self.statement.target, state.connection
-        if (known := self._columns.get(target)) is None:
-            with state.untracked(), connection.cursor() as cursor:
-                cursor.execute(f"SELECT * FROM {target} WHERE 1 = 0", ())
-                names = [column[0] for column in cursor.description if "%" not in column[0]]
-            known = {name.lower(): connection.ops.quote_name(name) for name in names}
-            self._columns[target] = known
-        return known
-
-
-class Target:
-    """The columns to learn from a statement's rows."""
-
-    def __init__(
-        self, route: Route, table: Table, columns: dict[str, str], watched: frozenset[str]
-    ) -> None:
-        self.statement = statement = route.statement
-        self.whole, self.table = route.whole, table
-        #: By lower-case name, as SQL. The primary key comes first.
-        self.columns = columns
-        #: Those that watches are keyed by.
-        self.watched = tuple(name for name in columns if name in watched)
-        #: Those that may end with another value than they had.
-        self.moved = watched & {*statement.assigned, *(statement.assigned and table.generated)}
-        if statement.verb == "INSERT":
-            self.is_single_row = statement.listed_rows == 1
-        else:
-            self.is_single_row = statement.pinned.issuperset(table.primary_key)
-        self.returning = f"{statement.returning}, " if statement.returning else ""
-        self.fits_one_statement = (
-            self.is_single_row
-            and not route.cascades
-            and not (self.moved and statement.verb == "INSERT")
-            and "*" not in statement.returning
-            and statement.repeatable
+    def _columns(self) -> Columns | None:
+        statement, facts = self._statement, self._facts
+        table = tables().get(statement.table)
+        if not (table and table.managed and facts) or "*" in statement.returning:
+            return None
+        # Here RETURNING is refused, or reports other rows than those that were written.
+        if facts.is_view or facts.has_rules or facts.row_security:
+            return None
+        if "SELECT" not in facts.privileges or not facts.columns.keys() >= set(table.primary_key):
+            return None
+        watches = self._watches.get(statement.table, frozenset())
+        wanted = {c for w in watches if w.affected_by(self.whole.changed) for c in w.columns}
+        # Another release's watch may name a column that is about to be dropped or changed, and
+        # mid-migration the table may lack one of this release's.
+        watched = wanted & _reportable_columns(statement.table) & facts.columns.keys()
+        may_move = {*statement.assigned, *table.generated}
+        if facts.has_triggers:
+            may_move = watched
+        return Columns(
+            statement=statement,
+            table=table,
+            facts=facts,
+            whole=self.whole,
+            watched=tuple(sorted(watched, key=lambda c: (c not in table.primary_key, c))),
+            tenants=tenant_columns(statement.table, watches),
+            moved=frozenset(watched & may_move if statement.assigned else ()),
         )
 
-    @cached_property
-    def payload_opening(self) -> str:
-        columns = msgspec.json.encode(self.watched).decode()
-        return f'{self.whole.encode()[:-1]},"columns":{columns},"rows":['
 
-    def as_one_statement(self, prefix: str) -> str:
-        """PostgreSQL SQL that locks, writes and records one row, and returns the outbox payload.
-
-        Its parameters are the statement's own, with WHERE's twice if ``moved``, then the payload's
-        opening and the mark.
-        """
-        before, after = self._one_statement
-        return f"{before}{log.insert_sql(prefix)}{after}"
-
-    @cached_property
-    def _one_statement(self) -> tuple[str, str]:
-        statement = self.statement
-        images = image = f"json_build_array({', '.join(self.columns[c] for c in self.watched)})"
-        sql = statement.body
-        if self.moved:
-            sql = (
-                f"{statement.head} FROM (SELECT {image} AS cc_before FROM {statement.target} "
-                f"WHERE {statement.where} FOR NO KEY UPDATE) cc_old WHERE {statement.where}"
-            )
-            images = f"cc_before, ',', {image}"
-        change = f"concat(%s::text, {images}, ']}}') AS cc_change"
-        written = f"WITH cc_written AS ({sql} RETURNING {self.returning}{change})"
-        record = " SELECT %s, cc_change FROM cc_written"
-        if statement.returning:
-            return f"{written}, cc_logged AS (", f"{record}) SELECT * FROM cc_written"
-        return f"{written} ", f"{record} RETURNING payload"
+def _reportable_columns(table: str) -> set[str]:
+    return {
+        column_name(field)
+        for model in apps.get_models(include_auto_created=True)
+        if table_name(model._meta.db_table) == table
+        for field in model._meta.local_concrete_fields
+        if stored_as(field).get_internal_type().endswith(_REPORTABLE)
+    }

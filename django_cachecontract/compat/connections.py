@@ -10,33 +10,47 @@ from itertools import islice
 from typing import Any
 
 from django.db.backends.base.base import BaseDatabaseWrapper
+from django.utils.encoding import force_str
 
 Connection = BaseDatabaseWrapper
-_DISCARD: deque[Any] = deque(maxlen=1)
 
 
-def intercept(connection: Connection, method: str, around: Callable[..., Any]) -> None:
+def intercept(owner: object, method: str, around: Callable[..., Any]) -> None:
     """Call ``around(original, *args)`` in the method's place.
 
     ``on_commit`` can't do this job: an earlier hook may read the cache or raise, and it refuses
     transactions that are managed by hand.
     """
-    setattr(connection, method, partial(around, getattr(connection, method)))
+    setattr(owner, method, partial(around, getattr(owner, method)))
 
 
-def mute_query_log(connection: Connection) -> Any:
-    """Returns what ``restore_query_log`` takes."""
-    log, connection.queries_log = connection.queries_log, _DISCARD
-    return log
+def held_by_this_thread(lock: Any) -> bool:
+    return lock._is_owned()  # type: ignore[no-any-return]
 
 
-def restore_query_log(connection: Connection, log: Any) -> None:
-    connection.queries_log = log
+class _QueryLog(deque[Any]):
+    unless_held: Any = None
+
+    def append(self, query: Any) -> None:
+        if not (self.unless_held and held_by_this_thread(self.unless_held)):
+            super().append(query)
 
 
-def is_observed(connection: Connection) -> bool:
-    """Whether the query log or somebody else's wrapper would see a rewritten statement."""
-    return connection.queries_logged or len(connection.execute_wrappers) > 1
+def filter_query_log(connection: Connection, *, unless_held: object) -> None:
+    """Keep statements out of ``connection.queries`` while a lock is held."""
+    connection.queries_log = log = _QueryLog(connection.queries_log, connection.queries_log.maxlen)
+    log.unless_held = unless_held
+
+
+def log_statements_as_sent(connection: Connection) -> None:
+    """Where Django asks the driver what it ran, answer with the statement before our additions."""
+
+    def last_executed_query(ask: Callable[..., Any], cursor: Any, sql: Any, params: Any) -> Any:
+        if isinstance(cursor, Replay) and cursor.stands_for and hasattr(cursor, "mogrify"):
+            return force_str(cursor.mogrify(*cursor.stands_for), errors="replace")
+        return ask(cursor, sql, params)
+
+    intercept(connection.ops, "last_executed_query", last_executed_query)
 
 
 def test_case_block(connection: Connection) -> object | None:
@@ -58,17 +72,47 @@ def running_tests() -> bool:
     return hasattr(state, "saved_data")
 
 
-class Replay:
-    """Stands in for a driver's cursor whose result we have read, until its next statement."""
+class StandIn:
+    """Takes the place of the driver's cursor inside Django's, below every wrapper."""
+
+    def __init__(self, wrapper: Any) -> None:
+        self._wrapper, self._cursor = wrapper, restore_cursor(wrapper)
+        wrapper.cursor = self
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._cursor, name)
+
+
+def restore_cursor(wrapper: Any) -> Any:
+    """Put the driver's own cursor back, and return it."""
+    if isinstance(wrapper.cursor, StandIn):
+        wrapper.cursor = wrapper.cursor._cursor
+    return wrapper.cursor
+
+
+class Interceptor(StandIn):
+    """Sends ``execute()`` to a function of ours."""
+
+    def __init__(self, wrapper: Any, execute: Callable[..., Any]) -> None:
+        self.execute = execute
+        super().__init__(wrapper)
+
+
+class Replay(StandIn):
+    """Gives the caller the result that it asked for, until the cursor's next statement."""
 
     lastrowid: int
 
-    def __init__(self, wrapper: Any, rows: Sequence[Any], width: int) -> None:
+    def __init__(self, wrapper: Any, stands_for: tuple[str, Any] | None = None) -> None:
+        #: The SQL and parameters that were sent, if we ran something else in their place.
+        self.stands_for = stands_for
+        self.show((), 0, -1)
+        super().__init__(wrapper)
+
+    def show(self, rows: Sequence[Any], width: int, rowcount: int) -> None:
         """The caller gets the first ``width`` columns of ``rows``."""
-        self._wrapper, self._cursor, self._width = wrapper, wrapper.cursor, width
         self._rows = iter([tuple(row[:width]) for row in rows] if width else ())
-        self.rowcount = len(rows)
-        wrapper.cursor = self
+        self._width, self.rowcount = width, rowcount
 
     @property
     def description(self) -> Any:

@@ -294,7 +294,6 @@ def test_orm_writes(stack):
 
 @pytest.mark.stacks("postgres-redis")
 def test_orm_writes_while_queries_are_logged(stack, settings):
-    """PostgreSQL's single-statement capture steps aside for observers, so try the other too."""
     settings.DEBUG = True
     check_writes(stack, list(WRITES)[0::4])
     assert not any("cachecontract" in query["sql"] for query in connection.queries)
@@ -310,7 +309,7 @@ def test_orm_writes_with_other_driver_options(stack, options):
 
 @pytest.mark.stacks("postgres-embedded")
 def test_writes_and_joins_with_too_many_rows_to_list(stack, monkeypatch):
-    monkeypatch.setattr("django_cachecontract.capture.row_capture.MAX_ROWS", 1)
+    monkeypatch.setattr("django_cachecontract.capture.row_capture.base.MAX_ROWS", 1)
     monkeypatch.setattr("django_cachecontract.reads.sources.MAX_LINKED_ROWS", 0)
     names = ["move a whole tenant", "bulk_update", "bulk_create", "joined row", "filtered-by row"]
     check_writes(stack, names)

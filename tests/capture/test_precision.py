@@ -10,7 +10,8 @@ from django.db.models.fields.json import KT
 from django.db.models.functions import Coalesce
 
 from django_cachecontract import tenant
-from django_cachecontract.capture import recording, row_capture
+from django_cachecontract.capture import recording
+from django_cachecontract.capture.row_capture.base import MAX_PAYLOAD
 from django_cachecontract.models import Outbox
 from django_cachecontract.planning.changes import Change
 from django_cachecontract.tasks import drain_outbox
@@ -129,7 +130,7 @@ def test_a_million_row_update_makes_one_small_row_in_bounded_memory(stack):
 @pytest.mark.stacks("sqlite-embedded")
 def test_long_keys_dont_make_a_long_outbox_row(stack):
     marks = list(Outbox.objects.values_list("mark", flat=True))
-    Sample.objects.create(char="x" * row_capture.MAX_PAYLOAD)
+    Sample.objects.create(char="x" * MAX_PAYLOAD)
     assert len(Outbox.objects.exclude(mark__in=marks).get().payload) < 200
 
 

@@ -9,7 +9,6 @@ from django.db import IntegrityError, OperationalError, connection, connections,
 from django.db.models import Exists, OuterRef, Q
 
 from django_cachecontract import scope, tenant
-from django_cachecontract.capture.row_capture import Capture
 from django_cachecontract.models import Outbox
 from django_cachecontract.outbox import log
 from tests.app.models.catalog import Brand, Diary, Item, Recall, Slot
@@ -182,7 +181,7 @@ def test_old_values_are_read_under_the_rows_lock(a):
     waiting = {
         "postgresql": "SELECT count(*) FROM pg_locks WHERE NOT granted",
         "mysql": "SELECT count(*) FROM information_schema.processlist "
-        "WHERE info LIKE 'SELECT `id%'",
+        "WHERE info LIKE 'UPDATE `app_item%'",
     }[connection.vendor]
     with ThreadPoolExecutor(1) as pool:
         with transaction.atomic(), connection.cursor() as cursor:
@@ -198,8 +197,8 @@ def test_old_values_are_read_under_the_rows_lock(a):
 
 @pytest.mark.stacks("postgres-redis", "mariadb-redis")
 @pytest.mark.parametrize("by_subquery", [False, True], ids=["one more", "one for another"])
-def test_a_row_that_comes_to_match_after_the_old_values_were_read(a, monkeypatch, by_subquery):
-    late, select = Item.objects.create(shop=a.shop, shelf=a.spare, code="late"), Capture._select
+def test_a_row_that_comes_to_match_just_before_the_write(a, by_subquery):
+    late = Item.objects.create(shop=a.shop, shelf=a.spare, code="late")
     Recall.objects.create(item=a.item)
 
     def on_the_spare_shelf():
@@ -211,16 +210,14 @@ def test_a_row_that_comes_to_match_after_the_old_values_were_read(a, monkeypatch
         Recall.objects.update(item=late)
         assert on_the_spare_shelf() == [late]
 
-    def select_and_be_overtaken(capture, where, params, ending):
-        rows = select(capture, where, params, ending)
-        if "FOR" in ending:
-            monkeypatch.undo()
+    def be_overtaken(execute, sql, *rest):
+        if sql.startswith("UPDATE"):
             in_a_thread(come_to_match)
-        return rows
+        return execute(sql, *rest)
 
-    monkeypatch.setattr(Capture, "_select", select_and_be_overtaken)
     recalled = Exists(Recall.objects.filter(item=OuterRef("pk")))
-    Item.objects.filter(recalled if by_subquery else Q(stock=1)).update(shelf=a.third)
+    with connection.execute_wrapper(be_overtaken):
+        Item.objects.filter(recalled if by_subquery else Q(stock=1)).update(shelf=a.third)
     assert on_the_spare_shelf() == []
 
 

@@ -93,15 +93,9 @@ def test_a_writer_killed_inside_save_leaves_no_write_without_its_record(stack):
     warm(ticket)
 
     other.call(killed_at, DELIVERY, save_and_die_before_commit, ticket)
-    # A query log makes PostgreSQL take two statements too, like the others.
-    other.call(setattr_on_connection, "force_debug_cursor", True)
-    other.call(killed_at, "django_cachecontract.outbox.log.append", save, ticket, "unrecorded")
+    other.call(killed_at, "django_cachecontract.outbox.log.new_outbox_id", save, ticket, "lost")
 
     assert read(ticket) == Ticket.objects.get().text == "old"
-
-
-def setattr_on_connection(name, value):
-    setattr(connection, name, value)
 
 
 @pytest.mark.stacks("sqlite-embedded", "postgres-redis")

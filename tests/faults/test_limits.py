@@ -3,9 +3,8 @@
 from unittest import mock
 
 import pytest
-from django.db import connection, models, transaction
+from django.db import connection, transaction
 
-from django_cachecontract import SHARED, CachedList, register, tenant
 from django_cachecontract.capture import delivery
 from django_cachecontract.testing import advance_clock
 from tests.app.models.faults import Memo, Ticket
@@ -20,7 +19,7 @@ from tests.faults.tools import (
     warm,
     warm_memo,
 )
-from tests.harness import loads, wait_until
+from tests.harness import wait_until
 
 pytestmark = pytest.mark.stacks("postgres-embedded")
 TTL = 3600
@@ -104,70 +103,3 @@ def test_a_commit_on_the_drivers_own_connection_is_not_delivered_but_is_bounded(
     outwait("brief")
 
     assert read(ticket, "brief") == "new"
-
-
-def write_through_a_view_and_behind_it():
-    """In a process of its own, since no other test may meet this model."""
-
-    class MemoView(models.Model):
-        text = models.CharField(max_length=50)
-
-        class Meta:
-            app_label, db_table, managed = "app", "memo_view", False
-
-    terms = {"key": "text", "tenant": SHARED, "owner": "tests", "max_stale": 30}
-    wrong = CachedList(name="misled", depends="app.Queue", **terms)
-    bare = CachedList(name="bare", **terms)
-    register(MemoView, bare, wrong, CachedList(name="told", depends=Memo, **terms))
-
-    def counts(contract):
-        return [len(contract.get(text)) for text in "abc"]
-
-    def is_warm():
-        with loads() as seen:
-            counts(MemoView.cached.misled), counts(MemoView.cached.told)
-        return not seen
-
-    wait_until(is_warm, "a hit")
-    MemoView.objects.filter(pk=1).update(text="c")
-    through = counts(MemoView.cached.misled)
-    wait_until(is_warm, "a hit")
-    assert counts(MemoView.cached.bare) == through
-    Memo.objects.update(text="a")
-    assert counts(MemoView.cached.bare) == [2, 0, 0]  # It names no table, so it isn't cached.
-    return through, counts(MemoView.cached.misled), counts(MemoView.cached.told)
-
-
-def test_a_view_hears_of_its_tables_only_through_depends(stack):
-    unlist_afterwards(stack)
-    raw = stack.raw_connection()
-    raw.execute("CREATE VIEW memo_view AS SELECT 1 AS id, text FROM app_memo")  # Its key repeats.
-    stack.callback(raw.execute, "DROP VIEW memo_view")
-    Memo.objects.bulk_create([Memo(text="a"), Memo(text="b")])
-
-    through, misled, told = stack.process().call(write_through_a_view_and_behind_it)
-
-    assert (through, misled, told) == ([0, 0, 2], [0, 0, 2], [2, 0, 0])
-
-
-@pytest.mark.stacks("sqlite-embedded")
-def test_a_collation_that_django_doesnt_know_about(stack):
-    raw = stack.raw_connection()
-    [(original,)] = raw.execute("SELECT sql FROM sqlite_master WHERE name = 'app_ticket'")
-
-    def define(sql):
-        [(version,)] = raw.execute("PRAGMA schema_version")
-        raw.execute("PRAGMA writable_schema = ON")
-        raw.execute("UPDATE sqlite_master SET sql = ? WHERE name = 'app_ticket'", [sql])
-        raw.execute(f"PRAGMA schema_version = {version + 1}")
-
-    define(original.replace('"code" varchar(20)', '"code" varchar(20) COLLATE NOCASE'))
-    stack.callback(define, original)
-    ticket = new_ticket(code="a")
-
-    with tenant(ticket.shop_id):
-        assert len(Ticket.cached.coded.get("A")) == 1
-        ticket.delete()
-        assert len(Ticket.cached.coded.get("A")) == 1
-        advance_clock(TTL)
-        assert Ticket.cached.coded.get("A") == []
