@@ -12,14 +12,14 @@ from django.db.models.signals import post_migrate
 from . import clock, lifecycle
 from .capture import hooks
 from .compat.backends import receive_new_connections_first
-from .compat.connections import running_tests
-from .freshness.catalog import LISTING_DELAY
+from .freshness import sandbox
 from .freshness.database import open_database
 from .reads.write_through import refill
 from .signals import changes_committed
 
 
 def connect(app: AppConfig) -> None:
+    sandbox.install()
     receive_new_connections_first(hooks.install)
     for connection in connections.all(initialized_only=True):
         if connection.connection is not None:
@@ -37,9 +37,7 @@ def list_watches(using: str, **kwargs: Any) -> None:
     if state.is_open or not state.supported:
         return
     database.forget_schema()
-    database.refresh(state)
-    if database.catalog.needs_listing:
-        database.catalog.list_own(state)
-    if database.catalog.needs_listing and not running_tests():
-        clock.sleep(LISTING_DELAY)
+    database.list_watches(state)
+    if database.catalog.needs_listing and (delay := database.catalog.listing_delay()):
+        clock.sleep(delay)
     database.refresh(state, 0)

@@ -1,30 +1,26 @@
 """A process's copy of what a database says about itself: its identity, watches and switches.
 
-A release that doesn't know a contract can't name what it depends on, so watches are listed in the
-database. Writers use a copy of the list that is at most ``MAX_AGE`` old, and a contract caches only
-once its watches have been listed for longer than that.
+``listing`` explains the watches, and why the copy may be at most ``MAX_AGE`` old.
 """
 
 from __future__ import annotations
 
-import secrets
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-import msgspec
-from django.db.models.functions import Now
+from django import db
 
 from .. import clock
 from ..backends.connection_state import ConnectionState, Sight
-from ..compat.connections import running_tests
-from ..models import ListedWatch, Log
+from ..backends.search_path import SearchPath
+from ..outbox import log
 from ..planning.dependency_keys import digest_of
 from ..planning.watches import Watch, Watches, by_table
+from . import listing
+from .listing import LISTING_DELAY as LISTING_DELAY
+from .listing import MAX_AGE as MAX_AGE
 from .table_facts import TableFactsCache
-
-MAX_AGE = 1.0
-LISTING_DELAY = MAX_AGE + 0.05
 
 
 class _Contents(NamedTuple):
@@ -34,21 +30,35 @@ class _Contents(NamedTuple):
     writable: bool = False
     has_log: bool = False
     listed: frozenset[Watch] = frozenset()
+    #: Those of them whose delay has started, those whose delay is over, and those due for renewal.
+    timed: frozenset[Watch] = frozenset()
     active: frozenset[Watch] = frozenset()
+    ageing: frozenset[Watch] = frozenset()
+    round_is_due: bool = False
     switches: tuple[tuple[str, str, int], ...] = ()
 
 
 class Catalog:
-    def __init__(self) -> None:
+    def __init__(
+        self,
+        listing_delay: Callable[[], float] = lambda: LISTING_DELAY,
+        on_schema_change: Callable[[], None] = lambda: None,
+    ) -> None:
         #: What goes before our tables' names. None until they are known to exist.
         self.prefix: str | None = None
+        #: False for a role without rights on our tables. It knows only its own release's watches.
+        self.is_readable = True
         #: None where nothing may be cached: a replica, or a database that isn't migrated.
         self.identity: str | None = None
         self.own: frozenset[Watch] = frozenset()
         self.listed: frozenset[Watch] = frozenset()
         self.active: frozenset[Watch] = frozenset()
+        #: When this copy last gained an active watch, other than on being first read.
+        self.active_since = clock.NEVER
         #: This release's watches and the listed ones.
         self.watches: Watches = {}
+        self.to_renew: frozenset[Watch] = frozenset()
+        self.round_is_due = False
         self.switches: dict[str, tuple[str, int]] = {}
         #: Rises whenever what was derived from the catalog must be derived again.
         self.revision = 0
@@ -56,12 +66,15 @@ class Catalog:
         self.checked = clock.NEVER
         #: The copy is known to be wrong unless it was checked at or after this time.
         self.changed = clock.NEVER
-        #: A new connection may lead to another server.
+        #: A new connection may lead to another server, or to a database that was made anew.
         self.reconnected = False
         self.tables = TableFactsCache(on_change=self._tables_changed)
+        self.listing_delay = listing_delay
+        self._on_schema_change = on_schema_change
         self._contents = _Contents()
         self._is_listed = False
         self._relocate = False
+        self._usual_path: object = None
         self._lock = threading.Lock()
 
     def is_current(self, max_age: float = MAX_AGE) -> bool:
@@ -77,18 +90,27 @@ class Catalog:
         self.tables.forget()
         self.revision += 1
 
-    def _tables_changed(self) -> None:
+    def _tables_changed(self, is_news: bool) -> None:
         self.revision += 1
+        if is_news:
+            self._on_schema_change()
 
-    def add_own(self, watches: Iterable[Watch]) -> None:
+    def add_own(self, watches: Collection[Watch]) -> None:
         with self._lock:
             if not self.own.issuperset(watches):
-                self.own = self.own.union(watches)
-                self._combine()
+                self._combine(self.own.union(watches), self._contents)
 
-    def _combine(self) -> None:
-        self.watches = by_table(self.own | self.listed)
-        self._is_listed = self._contents.has_log and self.own <= self.active
+    def _combine(self, own: frozenset[Watch], contents: _Contents) -> None:
+        # Keeping the same object, where nothing is new, keeps what writers have worked out from it.
+        if own | contents.listed != self.own | self.listed:
+            self.watches = by_table(own | contents.listed)
+        if self._contents.has_log and not contents.active <= self.active:
+            self.active_since = clock.now()
+        self.listed, self.active = contents.listed, contents.active
+        self._is_listed = contents.has_log and own <= contents.active
+        self.to_renew = own & contents.ageing if contents.writable else frozenset()
+        self.round_is_due = contents.writable and contents.round_is_due
+        self.own = own
 
     def refresh(self, state: ConnectionState, max_age: float = MAX_AGE) -> None:
         if self.is_current(max_age) and not self.reconnected:
@@ -101,13 +123,13 @@ class Catalog:
         state.connection.ensure_connection()
         if is_behind := state.is_behind:
             when -= MAX_AGE  # Better than an expired copy, but never to be relied on.
+        self._relocate |= self.reconnected
         self.reconnected = False
         try:
             contents = self._read(state)
             self.tables.recheck(state)
-        except Exception:
-            self.checked = clock.NEVER
-            self._relocate = True
+        except BaseException:
+            self.checked, self._relocate = clock.NEVER, True
             raise
         with self._lock:
             # Another thread may have brought a later copy.
@@ -115,28 +137,42 @@ class Catalog:
                 self._adopt(contents)
                 self.checked = when
 
+    def _locate(self, state: ConnectionState) -> None:
+        found = state.dialect.locate(state.query) if state.supported else None
+        if found and not found.is_readable and not _may_have_our_tables(state):
+            found = None
+        self.prefix = found.prefix if found else None
+        self.is_readable = found.is_readable if found else True
+        log.use_horizon(state, bool(found and found.has_horizon))
+        self._relocate = not self.is_readable
+
     def _read(self, state: ConnectionState) -> _Contents:
         dialect, known = state.dialect, self._contents
         if self.prefix is None or self._relocate:
-            self.prefix = dialect.locate(state.query) if state.supported else None
-            self._relocate = False
-        if (prefix := self.prefix) is None:
-            return known._replace(summary=(), identity=None)
-        # A test run has no other releases to wait for.
-        old_enough = f"listed <= {dialect.seconds_ago(0 if running_tests() else LISTING_DELAY)}"
-        [summary] = state.query(
-            f"SELECT {dialect.identity_sql(prefix)}, "
+            self._locate(state)
+        if (prefix := self.prefix) is None or not self.is_readable:
+            return known._replace(summary=(), identity=None, writable=False)
+        watches = f"{prefix}cachecontract_watch"
+        ages = [
+            f"listed <= {dialect.seconds_ago(seconds)}"
+            for seconds in (self.listing_delay(), listing.RENEW_AFTER, listing.ROUND)
+        ]
+        ages = ["listed IS NOT NULL", *ages]
+        sums = ", ".join(f"SUM(CASE WHEN {age} THEN id END) AS a{i}" for i, age in enumerate(ages))
+        [(path, server, may_lag, nonce, *rest)] = state.query(
+            f"SELECT {dialect.path_sql}, {dialect.identity_sql(prefix)}, "
             f"(SELECT nonce FROM {prefix}cachecontract_log), "
-            f"(SELECT SUM(id) FROM {prefix}cachecontract_watch), "
-            f"(SELECT COUNT(*) FROM {prefix}cachecontract_watch WHERE {old_enough}), "
-            f"(SELECT SUM(revision) FROM {prefix}cachecontract_switch)"
+            f"(SELECT SUM(revision) FROM {prefix}cachecontract_switch), sums.* "
+            f"FROM (SELECT SUM(id) AS ids, {sums} FROM {watches}) sums"
         )
-        server, may_lag, nonce = summary[:3]
-        summary = (dialect.identity(server), *summary[1:])
+        self._check_path(state, path)
+        summary = (dialect.identity(server), may_lag, nonce, *rest)
         if summary == known.summary:
             return known
-        rows = state.query(f"SELECT definition, {old_enough} FROM {prefix}cachecontract_watch")
-        listing = {watch: active for text, active in rows if (watch := _decode(text))}
+        rows = state.query(f"SELECT digest, definition, {', '.join(ages)} FROM {watches}")
+        found = {watch: ages for _, text, *ages in rows if (watch := listing.decode(text))}
+        timed, active, ageing = (frozenset(w for w in found if found[w][i]) for i in range(3))
+        is_overdue = {row[0]: row[-1] for row in rows}
         switches = state.query(f"SELECT contract, mode, percent FROM {prefix}cachecontract_switch")
         dirty_reads = getattr(state.connection, "isolation_level", "") == "read uncommitted"
         usable = nonce and not may_lag and not dirty_reads
@@ -145,49 +181,51 @@ class Catalog:
             identity=digest_of(summary[0], nonce).hex() if usable else None,
             writable=not may_lag,
             has_log=bool(nonce),
-            listed=frozenset(listing),
-            active=frozenset(watch for watch, active in listing.items() if active),
+            listed=frozenset(found),
+            timed=timed,
+            active=active,
+            ageing=ageing,
+            round_is_due=bool(is_overdue.get(listing.LAST_ROUND, any(is_overdue.values()))),
             switches=tuple(switches),
         )
 
+    def _check_path(self, state: ConnectionState, path: object) -> None:
+        """Stop caching if the connection has left its schema without our seeing a statement."""
+        if path != self._usual_path and state.schema == "":
+            if state.dialect.has_left_its_schema(state.connection, state.query):
+                SearchPath.of(state.connection).give_up("it was changed past Django's cursor")
+                self.revision += 1
+            else:
+                self._usual_path = path
+
     def _adopt(self, contents: _Contents) -> None:
         if contents.summary != self._contents.summary:
-            self._contents = contents
-            self.listed, self.active = contents.listed, contents.active
-            self._combine()
+            self._combine(self.own, contents)
             self.switches = {label: (mode, percent) for label, mode, percent in contents.switches}
+            if contents.identity != self.identity:
+                self.tables.forget()
             self.identity = contents.identity
             self.revision += 1
+            self._contents = contents  # Last, so that an interruption leaves it all to do again.
 
     @property
     def needs_listing(self) -> bool:
         """Whether the database lacks its log row, or some of this release's watches."""
         return not self._is_listed and self.prefix is not None and self._contents.writable
 
-    def list_own(self, state: ConnectionState) -> bool:
-        """List this release's watches, outside a transaction. Returns whether any was new."""
-        alias = state.connection.alias
+    def list_own(self, state: ConnectionState) -> None:
+        """List this release's watches, outside a transaction."""
+        contents = self._contents
+        untimed = self.own - contents.timed
+        if contents.has_log and not untimed:
+            return
         with state.untracked():
-            if not self._contents.has_log:
-                start = secrets.randbits(40)
-                log = Log(nonce=secrets.token_hex(16), last_batch=start, pruned_through=start)
-                Log.objects.using(alias).bulk_create([log], ignore_conflicts=True)
-            listing = ListedWatch.objects.using(alias)
-            new = [
-                ListedWatch(digest=watch.id, definition=msgspec.json.encode(watch).decode())
-                for watch in sorted(self.own - self.listed, key=lambda watch: watch.id)
-            ]
-            listing.bulk_create(new, ignore_conflicts=True)
-            # Stamped only once committed, so that the delay can't start before others see the row.
-            unstamped = listing.filter(listed=None)
-            stamped = unstamped.exists() and unstamped.update(listed=Now())
-        if new or stamped or not self._contents.has_log:
-            self.refresh(state, max_age=0)
-        return bool(new)
+            if not contents.has_log:
+                listing.start_log(state)
+            listing.add(state, untimed - contents.listed)
+            listing.activate(state, untimed)
+        self.refresh(state, max_age=0)
 
 
-def _decode(definition: str) -> Watch | None:
-    try:
-        return msgspec.json.decode(definition, type=Watch)
-    except msgspec.DecodeError:
-        return None  # It counts as unlisted, so no contract caches on the strength of it.
+def _may_have_our_tables(state: ConnectionState) -> bool:
+    return bool(db.router.allow_migrate(state.connection.alias, "cachecontract"))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
@@ -33,7 +32,8 @@ class _Copy:
 
 
 class TableFactsCache:
-    def __init__(self, on_change: Callable[[], None]) -> None:
+    def __init__(self, on_change: Callable[[bool], None]) -> None:
+        """``on_change`` is told whether other processes may not know of the change yet."""
         self._on_change = on_change
         self._copies: dict[object, _Copy] = {}
 
@@ -56,7 +56,7 @@ class TableFactsCache:
 
     def expire(self) -> None:
         for copy in list(self._copies.values()):
-            copy.checked = -math.inf
+            copy.checked = clock.NEVER
 
     def forget(self) -> None:
         self._copies = {}
@@ -68,7 +68,7 @@ class TableFactsCache:
         if (copy := self._copies.get(key)) is None:
             if len(self._copies) >= MAX_SCHEMAS:
                 self.forget()
-                self._on_change()  # So that whoever relies on the facts asks again.
+                self._on_change(False)  # So that whoever relies on the facts asks again.
             copy = self._copies.setdefault(key, _Copy())
         return copy
 
@@ -78,7 +78,8 @@ class TableFactsCache:
             return
         if state.began and state.began.time < copy.checked and state.sight() is Sight.OLD:
             return  # This snapshot knows nothing newer than the copy does.
-        copy.checked, spellings = now, copy.spellings
+        was_told, spellings = copy.checked == clock.NEVER, copy.spellings
+        copy.checked = now
         version = state.dialect.schema_version(
             state.query, sorted(set().union(*spellings.values()))
         )
@@ -92,7 +93,7 @@ class TableFactsCache:
         }
         copy.facts, copy.version, copy.read = facts, version, now
         if any(found is not known.get(name) for name, found in facts.items()):
-            self._on_change()
+            self._on_change(not was_told)
 
 
 def _spellings(state: ConnectionState, names: Collection[str]) -> dict[str, set[str]]:

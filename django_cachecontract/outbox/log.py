@@ -2,6 +2,13 @@
 
 Rows become visible in commit order, which no id follows. So committed rows are numbered in batches
 under one lock, and a follower asks for those that are unnumbered or numbered after its cursor.
+
+**The horizon** is for PostgreSQL. There, numbering a row leaves a dead entry among the unnumbered
+ones in the index, and an open snapshot, such as a backup's, keeps all of those alive. So each row
+holds the id of the transaction that wrote it, and the log holds an id below which every committed
+row is numbered: the oldest transaction that was running when the last full numbering looked.
+Readers skip the index up to there. Ids mean nothing on another server, so the horizon is stored
+with its server's start time, and counts as zero anywhere else.
 """
 
 from __future__ import annotations
@@ -12,7 +19,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 
-from ..backends.connection_state import ConnectionState
+from ..backends.connection_state import ConnectionState, Sight
+from ..conf import on_reset
 from ..models.bookkeeping import UNNUMBERED
 from ..planning.changes import Change
 from ..planning.dependency_keys import EVERYTHING
@@ -22,9 +30,43 @@ logger = logging.getLogger("django_cachecontract")
 
 BATCH_ROWS = 5_000
 PAGE_ROWS = 2 * BATCH_ROWS
-#: Past this many names, the remaining changes count as table-wide.
+#: Past this many keys, the remaining changes count as table-wide.
 MAX_DEPENDENCY_KEYS = 30_000
 _MAX_LOOKUPS = 900
+
+#: The aliases whose outbox has a horizon, and those on which a restore is still to be recorded.
+_with_horizon: set[str] = set()
+_restored: set[str] = set()
+on_reset(_restored.clear)
+
+
+def use_horizon(state: ConnectionState, has_one: bool) -> None:
+    (_with_horizon.add if has_one else _with_horizon.discard)(state.connection.alias)
+
+
+def unnumbered_sql(state: ConnectionState, prefix: str) -> str:
+    """A condition for the unnumbered rows."""
+    if state.connection.alias not in _with_horizon:
+        return f"batch = {UNNUMBERED}"
+    horizon = "CASE WHEN horizon_server = pg_postmaster_start_time() THEN horizon ELSE 0 END"
+    return f"batch = {UNNUMBERED} AND writer >= (SELECT {horizon} FROM {prefix}cachecontract_log)"
+
+
+def next_horizon_sql(state: ConnectionState) -> str:
+    """What the horizon will be, once every row that this statement can see is numbered."""
+    has_one = state.connection.alias in _with_horizon
+    return "pg_snapshot_xmin(pg_current_snapshot())::text::bigint" if has_one else "NULL"
+
+
+def set_horizon_sql(horizon: int | None) -> str:
+    return f", horizon = {horizon}, horizon_server = pg_postmaster_start_time()" if horizon else ""
+
+
+def take_restore(state: ConnectionState) -> bool:
+    """Whether ``read`` has found the database restored since this was last asked."""
+    was_restored = state.connection.alias in _restored
+    _restored.discard(state.connection.alias)
+    return was_restored
 
 
 def new_outbox_id() -> int:
@@ -56,7 +98,7 @@ class Page:
     changes: list[Change] = field(default_factory=list)
     #: The outbox id of each of those changes.
     outbox_ids: list[int] = field(default_factory=list)
-    #: Marks that the next page will hold again, and known marks that it won't.
+    #: The ids that the next page will hold again, and known ids that it won't.
     unnumbered: list[int] = field(default_factory=list)
     settled: list[int] = field(default_factory=list)
 
@@ -66,10 +108,12 @@ class Page:
 
 
 def read(state: ConnectionState, prefix: str, cursor: int | None, seen: Collection[int]) -> Page:
-    """Read on from ``cursor``, or from the end if it is None. ``seen`` marks were committed."""
+    """Read on from ``cursor``, or from the end if it is None. ``seen`` ids have committed."""
     page = _read(state, prefix, cursor, seen)
+    if page.rewound and page.complete and state.sight() is not Sight.OLD:
+        _restored.add(state.connection.alias)
     if page.has_gap and page.complete:
-        # Learn the new end's marks now: they are what will give away the next restore.
+        # Learn the new end's ids now: they are what will give away the next restore.
         too_old, page = page.too_old, _read(state, prefix, None, ())
         page.too_old, page.rewound = too_old, page.rewound or not too_old
     return page
@@ -77,11 +121,19 @@ def read(state: ConnectionState, prefix: str, cursor: int | None, seen: Collecti
 
 def _read(state: ConnectionState, prefix: str, cursor: int | None, seen: Collection[int]) -> Page:
     outbox = f"{prefix}cachecontract_outbox"
+    select = f"SELECT batch, mark, {state.dialect.payload} FROM {outbox} WHERE"
+    after = UNNUMBERED - 1 if cursor is None else min(cursor, UNNUMBERED)
+    if state.connection.alias in _with_horizon:
+        wanted = (
+            f"({select} batch > %s AND batch < {UNNUMBERED} ORDER BY batch LIMIT {PAGE_ROWS}) "
+            f"UNION ALL ({select} {unnumbered_sql(state, prefix)} ORDER BY writer LIMIT {PAGE_ROWS})"
+        )
+    else:
+        wanted = f"{select} batch > %s"
     rows = state.query(
         f"SELECT last_batch, pruned_through, NULL FROM {prefix}cachecontract_log UNION ALL "
-        f"SELECT * FROM (SELECT batch, mark, {state.dialect.payload} FROM {outbox} "
-        f"WHERE batch > %s ORDER BY batch LIMIT {PAGE_ROWS}) page",
-        [UNNUMBERED - 1 if cursor is None else min(cursor, UNNUMBERED)],
+        f"SELECT * FROM ({wanted} ORDER BY batch LIMIT {PAGE_ROWS}) page",
+        [after],
     )
     extent = [row for row in rows if row[2] is None]
     if not extent:
@@ -134,7 +186,7 @@ def _all_exist(state: ConnectionState, outbox: str, outbox_ids: list[int]) -> bo
 
 
 def written_by_triggers(state: ConnectionState, prefix: str) -> dict[int, str]:
-    """Payloads by mark."""
+    """Payloads by outbox id."""
     columns = f"mark, {state.dialect.payload}"
     return dict(state.query(f"SELECT {columns} FROM {prefix}cachecontract_outbox WHERE mark < 0"))
 
@@ -148,9 +200,9 @@ def decode(outbox_id: int, payload: str) -> Change:
 
 
 def dependency_keys_of(changes: Iterable[Change], watches: Watches) -> set[bytes]:
-    names: set[bytes] = set()
+    keys: set[bytes] = set()
     for change in changes:
-        if len(names) > MAX_DEPENDENCY_KEYS and change.columns:
+        if len(keys) > MAX_DEPENDENCY_KEYS and change.columns:
             change = Change(change.table, change.verb, changed=change.changed)
-        names |= change.affected_keys(watches)
-    return names
+        keys |= change.affected_keys(watches)
+    return keys

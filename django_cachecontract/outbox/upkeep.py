@@ -6,15 +6,20 @@ This is plain SQL because, without Celery, requests pay for it, and the ORM woul
 from __future__ import annotations
 
 import secrets
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
 
 from django.db import OperationalError
 
 from ..backends.connection_state import ConnectionState
 from ..conf import config
 from ..models.bookkeeping import UNNUMBERED
+from ..planning.changes import Change
 from . import log
+
+Result = TypeVar("Result")
+#: MariaDB turns a list of a thousand values into a join, which may scan the table.
+_MAX_LISTED = 900
 
 
 class Tidied(NamedTuple):
@@ -30,54 +35,65 @@ def tidy(state: ConnectionState, prefix: str) -> Tidied:
     """Number one batch of rows, and delete some of the batches that are past retention."""
     rows, extent = f"{prefix}cachecontract_outbox", f"{prefix}cachecontract_log"
     query, dialect = state.query, state.dialect
-    waiting = f"SELECT mark FROM {rows} WHERE batch = {UNNUMBERED}"
-    oldest = f"FROM {rows} WHERE batch < {UNNUMBERED} ORDER BY batch"
+    waiting = f"SELECT mark FROM {rows} WHERE {log.unnumbered_sql(state, prefix)}"
+    oldest = (
+        f"FROM {rows} WHERE batch > (SELECT pruned_through FROM {extent}) "
+        f"AND batch < {UNNUMBERED} ORDER BY batch"
+    )
     expired = f"numbered < {dialect.seconds_ago(config().OUTBOX_RETENTION)}"
 
     def number(last_batch: int) -> int:
-        outbox_ids = [outbox_id for (outbox_id,) in query(f"{waiting} LIMIT {log.BATCH_ROWS}")]
-        if outbox_ids:
+        found = query(f"SELECT mark, {log.next_horizon_sql(state)} FROM ({waiting} LIMIT {log.BATCH_ROWS}) w")
+        if found:
             batch = last_batch + 1 + secrets.randbits(24)
-            query(f"UPDATE {extent} SET last_batch = {batch}")
-            query(
-                f"UPDATE {rows} SET batch = {batch}, numbered = {dialect.seconds_ago(0)} "
-                f"WHERE mark IN ({', '.join(map(str, outbox_ids))})"
-            )
-        return len(outbox_ids)
+            horizon = found[0][1] if len(found) < log.BATCH_ROWS else None
+            query(f"UPDATE {extent} SET last_batch = {batch}{log.set_horizon_sql(horizon)}")
+            assignments = f"batch = {batch}, numbered = {dialect.seconds_ago(0)}"
+            for listed in _lists([row[0] for row in found]):
+                query(f"UPDATE {rows}{dialect.by_key} SET {assignments} WHERE mark IN ({listed})")
+        return len(found)
 
     def prune() -> int:
-        old = [
-            batch
-            for batch, due in query(f"SELECT batch, {expired} {oldest} LIMIT {log.BATCH_ROWS}")
-            if due
-        ]
+        found = query(f"SELECT batch, {expired} {oldest} LIMIT {log.BATCH_ROWS}")
+        old = [batch for batch, is_expired in found if is_expired]
         if old:
             query(f"UPDATE {extent} SET pruned_through = {max(old)}")
-            query(f"DELETE FROM {rows} WHERE batch <= {max(old)}")
+            condition = f"batch <= {max(old)}"
+            if not dialect.by_key:
+                query(f"DELETE FROM {rows} WHERE {condition}")
+                return len(old)
+            for listed in _lists([row[0] for row in query(f"SELECT mark FROM {rows} WHERE {condition}")]):
+                query(f"DELETE {rows} FROM {rows}{dialect.by_key} WHERE mark IN ({listed})")
         return len(old)
 
+    if log.take_restore(state):
+        # For consumers, whose cursors were restored too. It invalidates nothing by itself.
+        log.append(state, prefix, Change("", "RESTORED"))
     [(can_number, can_prune)] = query(
         f"SELECT EXISTS({waiting}), (SELECT {expired} {oldest} LIMIT 1)"
     )
-    if not (can_number or can_prune):
-        return Tidied()
-    return _with_log_locked(
-        state,
-        extent,
-        lambda last_batch: Tidied(
-            number(last_batch) if can_number else 0, prune() if can_prune else 0
-        ),
-    )
+
+    def work(last_batch: int) -> Tidied:
+        return Tidied(number(last_batch) if can_number else 0, prune() if can_prune else 0)
+
+    return (with_log_locked(state, prefix, work) if can_number or can_prune else None) or Tidied()
 
 
-def _with_log_locked(state: ConnectionState, extent: str, work: Callable[[int], Tidied]) -> Tidied:
-    """Does nothing rather than wait for a lock, since a reader may be doing this."""
+def _lists(outbox_ids: list[int]) -> Iterator[str]:
+    for start in range(0, len(outbox_ids), _MAX_LISTED):
+        yield ", ".join(map(str, outbox_ids[start : start + _MAX_LISTED]))
+
+
+def with_log_locked(
+    state: ConnectionState, prefix: str, work: Callable[[int], Result]
+) -> Result | None:
+    """Call ``work(last_batch)`` in a transaction. Gives up rather than wait, as a reader must."""
     dialect, query = state.dialect, state.query
     try:
         with state.untracked(), dialect.unobtrusive_transaction(state.connection, query):
-            locked = query(f"SELECT last_batch FROM {extent}{dialect.lock_if_free}")
-            return work(locked[0][0]) if locked else Tidied()
+            locked = query(f"SELECT last_batch FROM {prefix}cachecontract_log{dialect.lock_if_free}")
+            return work(locked[0][0]) if locked else None
     except OperationalError as error:
         if dialect.is_busy(error.__cause__):
-            return Tidied()
+            return None
         raise

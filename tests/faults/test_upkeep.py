@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 from django.db import transaction
 
-from django_cachecontract.freshness import database
+from django_cachecontract.freshness import chores
 from django_cachecontract.freshness.catalog import Catalog
 from django_cachecontract.freshness.database import open_database
 from django_cachecontract.models import Outbox, Switch
@@ -27,7 +27,7 @@ from tests.harness import wait_until
 @pytest.fixture
 def short_retention(stack, settings, monkeypatch):
     settings.CACHECONTRACT = {**settings.CACHECONTRACT, "OUTBOX_RETENTION": 0.05}
-    monkeypatch.setattr(database, "TIDY_SECONDS", 0.05)
+    monkeypatch.setattr(chores, "TIDY_SECONDS", 0.05)
 
 
 def test_a_process_that_only_writes_prunes_the_outbox(stack, short_retention):
@@ -53,7 +53,7 @@ def test_a_reader_that_slept_through_the_pruning_starts_afresh(stack, short_rete
 
 @pytest.mark.stacks("sqlite-embedded", "postgres-redis")
 def test_a_backlog_of_several_pages_is_worked_off_by_a_reader(stack, monkeypatch):
-    monkeypatch.setattr(database, "TIDY_ROWS", 5)
+    monkeypatch.setattr(chores, "TIDY_ROWS", 5)
     monkeypatch.setattr(log, "BATCH_ROWS", 5)
     monkeypatch.setattr(log, "PAGE_ROWS", 10)
     shop = new_ticket().shop_id

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from django.db.transaction import atomic
 
@@ -16,6 +16,17 @@ Query = Callable[..., list[Any]]
 LAST_TABLE = "cachecontract_switch"
 
 
+class Location(NamedTuple):
+    """Where our tables are."""
+
+    #: What goes before their names.
+    prefix: str
+    #: Whether the connection's role may read them.
+    is_readable: bool = True
+    #: Whether the outbox has the columns that ``outbox/log.py`` describes as its horizon.
+    has_horizon: bool = False
+
+
 class Dialect:
     begin = "BEGIN"
     #: An outbox row's payload, in a form that can be fetched whatever it holds.
@@ -24,10 +35,18 @@ class Dialect:
     lock_for = {"UPDATE": " FOR UPDATE", "DELETE": " FOR UPDATE"}
     #: The same, for a SELECT in an unobtrusive transaction.
     lock_if_free = " FOR UPDATE"
+    #: Goes after the outbox's name, where a write could lock rows that it only scans.
+    by_key = ""
+    #: SQL for the schemas in which names are looked up.
+    path_sql = "NULL"
 
-    def locate(self, query: Query) -> str | None:
-        """What goes before our tables' names, or None where they don't exist."""
+    def locate(self, query: Query) -> Location | None:
+        """None where our tables don't exist."""
         raise NotImplementedError
+
+    def has_left_its_schema(self, connection: Connection, query: Query) -> bool:
+        """Whether something has chosen another schema than the connection started with."""
+        return False
 
     def identity_sql(self, prefix: str) -> str:
         """Two columns: what sets this database apart from its copies, and whether it may lag."""

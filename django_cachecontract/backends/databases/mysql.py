@@ -7,13 +7,15 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from django import db
 from django.db.transaction import atomic
 
 from ...compat.connections import Connection
 from ...planning.tables import table_name
-from .base import LAST_TABLE, Dialect, Query
+from .base import LAST_TABLE, Dialect, Location, Query
 from .facts import OUR_TRIGGERS, ColumnFacts, TableFacts, behind_view, tables_written
 
+_NO_DATABASE, _ACCESS_DENIED, _NO_SUCH_TABLE = 1046, 1142, 1146
 _IMPLICIT_COMMIT = re.compile(
     r"\s*(?:ALTER|RENAME|TRUNCATE|LOCK|(?:CREATE|DROP)(?!\s+(?:OR\s+REPLACE\s+)?TEMPORARY))\b", re.I
 )
@@ -22,17 +24,30 @@ _AUTOCOMMIT = re.compile(r"\s*SET\b[\s\w@.]*\bAUTOCOMMIT\s*:?=\s*'?(\w+)", re.I)
 
 
 class MySQL(Dialect):
-    def locate(self, query: Query) -> str | None:
-        found = query(
-            "SELECT DATABASE() FROM information_schema.tables "
-            "WHERE table_schema = DATABASE() AND table_name = %s",
-            [LAST_TABLE],
-        )
-        return "`{}`.".format(found[0][0].replace("`", "``").replace("%", "%%")) if found else None
+    by_key = " FORCE INDEX (PRIMARY)"
+    path_sql = "DATABASE()"
+
+    def locate(self, query: Query) -> Location | None:
+        # information_schema hides the tables that the role has no rights on, so ask the table.
+        try:
+            [(name, _)] = query(f"SELECT DATABASE(), (SELECT 1 FROM {LAST_TABLE} LIMIT 0)")
+        except db.Error as error:
+            if error.args[:1] == (_ACCESS_DENIED,):
+                return Location("", is_readable=False)
+            if error.args[:1] in ((_NO_SUCH_TABLE,), (_NO_DATABASE,)):
+                return None
+            raise
+        return Location("`{}`.".format(name.replace("`", "``").replace("%", "%%")))
+
+    def has_left_its_schema(self, connection: Connection, query: Query) -> bool:
+        configured = connection.settings_dict["NAME"].lower()
+        return bool(configured) and str(query("SELECT DATABASE()")[0][0]).lower() != configured
 
     def identity_sql(self, prefix: str) -> str:
         name = prefix.encode().hex()
-        return f"CONCAT_WS(':', @@hostname, @@port, '{name}'), @@read_only NOT IN ('0', 'OFF')"
+        # Aurora's readers set only the second.
+        flags = [f"@@{flag} NOT IN ('0', 'OFF')" for flag in ("read_only", "innodb_read_only")]
+        return f"CONCAT_WS(':', @@hostname, @@port, '{name}'), {' OR '.join(flags)}"
 
     def seconds_ago(self, seconds: float) -> str:
         return f"CURRENT_TIMESTAMP(6) - INTERVAL {int(seconds * 1e6)} MICROSECOND"

@@ -9,7 +9,7 @@ from django.db.transaction import atomic
 
 from ...compat.connections import Connection
 from ...planning.tables import table_name
-from .base import LAST_TABLE, Dialect, Query
+from .base import LAST_TABLE, Dialect, Location, Query
 from .facts import ALL_PRIVILEGES, OUR_TRIGGERS, ColumnFacts, TableFacts, tables_written
 
 _FOREIGN_TRIGGER = f"NOT tgisinternal AND tgname !~ '{OUR_TRIGGERS}'"
@@ -78,13 +78,19 @@ FROM unnest(%s::text[]) spelling JOIN pg_class c ON c.oid = to_regclass(spelling
 class PostgreSQL(Dialect):
     lock_for = {"UPDATE": " FOR NO KEY UPDATE", "DELETE": " FOR UPDATE"}
     lock_if_free = " FOR UPDATE SKIP LOCKED"
+    path_sql = "current_setting('search_path')"
 
-    def locate(self, query: Query) -> str | None:
+    def locate(self, query: Query) -> Location | None:
         found = query(
-            "SELECT relnamespace::regnamespace::text FROM pg_class WHERE oid = to_regclass(%s)",
+            "SELECT relnamespace::regnamespace::text, has_table_privilege(oid, 'SELECT'), "
+            "EXISTS(SELECT FROM pg_attribute WHERE attrelid = to_regclass('cachecontract_log') "
+            "AND attname = 'horizon') FROM pg_class WHERE oid = to_regclass(%s)",
             [LAST_TABLE],
         )
-        return found[0][0].replace("%", "%%") + "." if found else None
+        return Location(found[0][0].replace("%", "%%") + ".", *found[0][1:]) if found else None
+
+    def has_left_its_schema(self, connection: Connection, query: Query) -> bool:
+        return query("SELECT source FROM pg_settings WHERE name = 'search_path'") == [("session",)]
 
     def identity_sql(self, prefix: str) -> str:
         # The start time separates disk-level clones, and a server from itself before a recovery.

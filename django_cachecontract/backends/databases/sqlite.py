@@ -11,7 +11,7 @@ from django.db.transaction import atomic
 
 from ...compat.connections import Connection
 from ...planning.tables import table_name
-from .base import LAST_TABLE, Dialect, Query
+from .base import LAST_TABLE, Dialect, Location, Query
 from .facts import OUR_TRIGGERS, ColumnFacts, TableFacts, behind_view, tables_written
 
 _COLUMNS = "SELECT name, lower(type), hidden > 1 FROM pragma_table_xinfo(%s)"
@@ -32,8 +32,9 @@ class SQLite(Dialect):
     lock_if_free = ""
     payload = "CAST(payload AS BLOB)"
 
-    def locate(self, query: Query) -> str | None:
-        return "" if query("SELECT 1 FROM sqlite_master WHERE name = %s", [LAST_TABLE]) else None
+    def locate(self, query: Query) -> Location | None:
+        found = query("SELECT 1 FROM sqlite_master WHERE name = %s", [LAST_TABLE])
+        return Location("") if found else None
 
     def identity_sql(self, prefix: str) -> str:
         return "(SELECT file FROM pragma_database_list WHERE name = 'main'), 0"

@@ -7,7 +7,8 @@ from django.db import router
 
 from ...backends.connection_state import ConnectionState
 from ...contracts import registry
-from ...freshness.database import Database, watch_sources
+from ...freshness.database import Database
+from ...freshness.planned import watch_sources
 from ...planning.tables import table_name, tables
 from .dialect import Target
 

@@ -1,0 +1,119 @@
+"""All that differs while Django's tests run. ``install()`` is the one place where it comes in."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from contextlib import suppress
+
+from django import db
+
+from .. import clock
+from ..backends.connection_state import ConnectionState
+from ..compat.connections import in_own_atomic, running_tests, test_case_block
+from ..conf import on_reset
+from ..context import next_sequence
+from ..outbox import log
+from ..planning.dependency_keys import EVERYTHING
+from ..planning.watches import Watch
+from .database import Database, Deployment, databases, deployed
+from .follower import Follower
+
+_sandboxed: set[ConnectionState] = set()
+
+
+def install() -> None:
+    Database.deployment = _TestAware()
+
+
+class _TestAware(Deployment):
+    def is_under_test(self) -> bool:
+        return running_tests()
+
+    def database_for(self, state: ConnectionState) -> Database:
+        block = test_case_block(state.connection)
+        return Sandbox.inside(block, state) if block else deployed(state)
+
+    def databases_of(self, state: ConnectionState) -> list[Database]:
+        return [*super().databases_of(state), *(state.sandbox or ())[1:]]
+
+
+class _SandboxFollower(Follower):
+    def sync(self, state: ConnectionState, sequence: int, max_stale: float) -> bool:
+        self.fresh_as_of, self.synced = clock.now(), next_sequence()
+        return True
+
+
+class Sandbox(Database):
+    """Caching for one ``TestCase`` block, which never commits and which nobody else can see.
+
+    It lives in process memory alone, and counts the end of each outermost ``atomic()`` as a commit.
+    """
+
+    is_private = is_sandbox = True
+
+    def __init__(self, state: ConnectionState) -> None:
+        super().__init__(state)
+        self.identity = f"test {next_sequence()}"
+        self.follower = _SandboxFollower(self.catalog)
+        self._real = deployed(state)
+        self.plans = self._real.plans
+        self._known_watches: object = None
+        self._triggered: set[int] = set()
+
+    @classmethod
+    def inside(cls, block: object, state: ConnectionState) -> Sandbox:
+        if not state.sandbox or state.sandbox[0] is not block:
+            if state.sandbox:
+                state.sandbox[1].retire()
+            state.sandbox = (block, cls(state))
+            _sandboxed.add(state)
+        sandbox: Sandbox = state.sandbox[1]
+        sandbox.plans.follow_registry(state)
+        sandbox.plans.complete(state)
+        sandbox._copy_watches()
+        sandbox.settle(state)
+        return sandbox
+
+    def _copy_watches(self) -> None:
+        if self._known_watches is not (own := self._real.catalog.own):
+            self.watch(own)
+            self._known_watches = own
+
+    def is_watching(self, watches: Collection[Watch], since: float = 0) -> bool:
+        self.watch(watches)
+        return True
+
+    def settle(self, state: ConnectionState) -> None:
+        if state.pending and not in_own_atomic(state.connection):
+            self.follower.hear(state.dependency_keys)
+            state.replace([])
+            state.savepoints = [(name, -1) for name, _ in state.savepoints]
+
+    def undo_settled(self) -> None:
+        self.follower.hear({EVERYTHING})
+
+    def _adopt_identity(self) -> None:
+        pass
+
+    def prove(self, state: ConnectionState, sequence: int, max_stale: float) -> bool:
+        if self.catalog.prefix is not None and self.plans.have_outside_writers():
+            with suppress(db.Error):
+                self._hear_triggers(state, self.catalog.prefix)
+        return self.follower.sync(state, sequence, max_stale)
+
+    def _hear_triggers(self, state: ConnectionState, prefix: str) -> None:
+        rows, heard = log.written_by_triggers(state, prefix), self._triggered
+        new = (log.decode(outbox_id, rows[outbox_id]) for outbox_id in rows.keys() - heard)
+        self._triggered = set(rows)
+        self.follower.hear(log.dependency_keys_of(new, self.catalog.watches))
+        if heard - self._triggered:
+            self.undo_settled()
+
+
+@on_reset
+def _forget_all() -> None:
+    while _sandboxed:
+        state = _sandboxed.pop()
+        if state.sandbox:
+            state.sandbox[1].retire()
+            state.sandbox = None
