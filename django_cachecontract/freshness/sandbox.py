@@ -15,7 +15,7 @@ from ..context import next_sequence
 from ..outbox import log
 from ..planning.dependency_keys import EVERYTHING
 from ..planning.watches import Watch
-from .database import Database, Deployment, databases, deployed
+from .database import Database, Deployment, deployed
 from .follower import Follower
 
 _sandboxed: set[ConnectionState] = set()

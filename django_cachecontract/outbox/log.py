@@ -126,7 +126,8 @@ def _read(state: ConnectionState, prefix: str, cursor: int | None, seen: Collect
     if state.connection.alias in _with_horizon:
         wanted = (
             f"({select} batch > %s AND batch < {UNNUMBERED} ORDER BY batch LIMIT {PAGE_ROWS}) "
-            f"UNION ALL ({select} {unnumbered_sql(state, prefix)} ORDER BY writer LIMIT {PAGE_ROWS})"
+            f"UNION ALL ({select} {unnumbered_sql(state, prefix)} "
+            f"ORDER BY writer LIMIT {PAGE_ROWS})"
         )
     else:
         wanted = f"{select} batch > %s"

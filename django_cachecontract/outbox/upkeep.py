@@ -43,7 +43,9 @@ def tidy(state: ConnectionState, prefix: str) -> Tidied:
     expired = f"numbered < {dialect.seconds_ago(config().OUTBOX_RETENTION)}"
 
     def number(last_batch: int) -> int:
-        found = query(f"SELECT mark, {log.next_horizon_sql(state)} FROM ({waiting} LIMIT {log.BATCH_ROWS}) w")
+        found = query(
+            f"SELECT mark, {log.next_horizon_sql(state)} FROM ({waiting} LIMIT {log.BATCH_ROWS}) w"
+        )
         if found:
             batch = last_batch + 1 + secrets.randbits(24)
             horizon = found[0][1] if len(found) < log.BATCH_ROWS else None
@@ -62,7 +64,9 @@ def tidy(state: ConnectionState, prefix: str) -> Tidied:
             if not dialect.by_key:
                 query(f"DELETE FROM {rows} WHERE {condition}")
                 return len(old)
-            for listed in _lists([row[0] for row in query(f"SELECT mark FROM {rows} WHERE {condition}")]):
+            for listed in _lists(
+                [row[0] for row in query(f"SELECT mark FROM {rows} WHERE {condition}")]
+            ):
                 query(f"DELETE {rows} FROM {rows}{dialect.by_key} WHERE mark IN ({listed})")
         return len(old)
 
@@ -91,7 +95,9 @@ def with_log_locked(
     dialect, query = state.dialect, state.query
     try:
         with state.untracked(), dialect.unobtrusive_transaction(state.connection, query):
-            locked = query(f"SELECT last_batch FROM {prefix}cachecontract_log{dialect.lock_if_free}")
+            locked = query(
+                f"SELECT last_batch FROM {prefix}cachecontract_log{dialect.lock_if_free}"
+            )
             return work(locked[0][0]) if locked else None
     except OperationalError as error:
         if dialect.is_busy(error.__cause__):

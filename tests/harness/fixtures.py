@@ -3,7 +3,7 @@
 import pytest
 
 from tests.harness.databases import MariaDBDatabases, PostgreSQLDatabases, SQLiteDatabases
-from tests.harness.servers import MariaDB, PgBouncer, PostgreSQL, Redis
+from tests.harness.servers import MariaDB, MySQL, PgBouncer, PostgreSQL, Redis
 from tests.harness.stacks import OPTIONAL_STACKS, STACKS, Stack
 
 
@@ -63,3 +63,9 @@ def _postgres_databases(postgres):
 @pytest.fixture(scope="session")
 def _mariadb_databases(mariadb):
     return MariaDBDatabases(mariadb)
+
+
+@pytest.fixture(scope="session")
+def _mysql_databases():
+    with MySQL() as server:
+        yield MariaDBDatabases(server)

@@ -243,7 +243,12 @@ class MariaDB(Server):
 
     @property
     def _storage_options(self):
-        return ["--no-defaults", f"--datadir={self.directory}/data", "--innodb-log-file-size=8M"]
+        return ["--no-defaults", *self._directories, "--innodb-log-file-size=8M"]
+
+    @property
+    def _directories(self):
+        # A server that starts deletes the temporary tables that it finds, even another's.
+        return [f"--datadir={self.directory}/data", f"--tmpdir={self.directory}"]
 
     def prepare(self):
         options = ["--auth-root-authentication-method=normal", "--skip-test-db"]
@@ -269,3 +274,30 @@ class MariaDB(Server):
             autocommit=True,
             ssl_disabled=True,
         )
+
+
+class MySQL(MariaDB):
+    """Oracle's server, from the directory that CACHECONTRACT_MYSQL names, or else from PATH."""
+
+    ready_line = "mysqld: ready for connections"
+
+    def __init__(self, *arguments):
+        # MariaDB installs a link of the same name.
+        self.program = shutil.which("mysqld", path=os.environ.get("CACHECONTRACT_MYSQL"))
+        if not self.program or "mariadb" in Path(self.program).resolve().name:
+            pytest.skip("MySQL is not installed")
+        self.arguments = arguments
+
+    @property
+    def _storage_options(self):
+        return ["--no-defaults", *self._directories, "--innodb-flush-method=nosync"]
+
+    def prepare(self):
+        self._run(self.program, *self._storage_options, "--initialize-insecure")
+
+    def command(self):
+        return [
+            *(self.program, *self._storage_options, f"--bind-address={HOST}"),
+            *(f"--port={self.port}", f"--socket={self.directory}/socket", "--mysqlx=OFF"),
+            *("--skip-log-bin", "--innodb-flush-log-at-trx-commit=2", *self.arguments),
+        ]

@@ -20,7 +20,7 @@ from tests.harness.servers import Redis
 from tests.harness.workers import CeleryWorker
 
 STACKS = ["sqlite-embedded", "sqlite-redis", "postgres-embedded", "postgres-redis", "mariadb-redis"]
-OPTIONAL_STACKS = ["postgres-pgbouncer", "mariadb-embedded"]
+OPTIONAL_STACKS = ["postgres-pgbouncer", "mariadb-embedded", "mysql-redis"]
 
 # A newly listed contract reads the database for its first second.
 LISTING_DELAY = 1.2
