@@ -46,5 +46,5 @@ def _replace_index(editor: Any, columns: str) -> None:
 class Migration(migrations.Migration):
     # Holding one table's lock while waiting for the other's could deadlock with a writer.
     atomic = False
-    dependencies = [("cachecontract", "0002_actions_and_recordings")]
+    dependencies = [("cachecontract", "0004_counters_and_events")]
     operations = [migrations.RunPython(add, remove, hints={"model_name": "outbox"})]
