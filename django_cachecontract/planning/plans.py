@@ -56,6 +56,9 @@ class Plan:
         self.shape = digest_of("2", contract.version, *sorted(watch.id for watch in self.watches))
         self._tenant_field = registry.tenant_field() if contract.scoped else None
 
+    def tenant_parameter(self, connection: Connection, tenant: object) -> Any:
+        return _for_database(self._tenant_field, tenant, connection)
+
     def parameters(self, connection: Connection, tenant: object, key: Key) -> list[Any]:
         """The tenant, or None, and then the key, as the database takes them."""
         return [_for_database(self._tenant_field, tenant, connection)]
