@@ -310,7 +310,7 @@ def test_orm_writes_with_other_driver_options(stack, options):
 @pytest.mark.stacks("postgres-embedded")
 def test_writes_and_joins_with_too_many_rows_to_list(stack, monkeypatch):
     monkeypatch.setattr("django_cachecontract.capture.row_capture.base.MAX_ROWS", 1)
-    monkeypatch.setattr("django_cachecontract.reads.sources.MAX_LINKED_ROWS", 0)
+    monkeypatch.setattr("django_cachecontract.planning.query_dependencies.MAX_VALUES", 0)
     names = ["move a whole tenant", "bulk_update", "bulk_create", "joined row", "filtered-by row"]
     check_writes(stack, names)
 
