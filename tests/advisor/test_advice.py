@@ -9,11 +9,12 @@ from django.core.management import CommandError
 from django.db import connection
 from django.test import Client
 
-from django_cachecontract import SHARED, CachedRow
+from django_cachecontract import SHARED, CachedRow, tallies
 from django_cachecontract.advisor import advice, observer, recordings
 from django_cachecontract.compat.statements import statement_listeners
 from django_cachecontract.contracts.model_contract import ModelContract
 from django_cachecontract.models.recordings import Recording, RecordingPart
+from django_cachecontract.operations.controls import purge
 from tests.advisor import site
 from tests.app.models.library import Novel, Writer
 from tests.harness import wait_until
@@ -169,3 +170,23 @@ def test_the_admin_starts_a_recording_and_shows_its_advice(stack, rows, staff): 
     for expected in ("Recording", "N+1 at tests/advisor", "app.Search Never repeated", "QUERIES"):
         assert expected in page
     assert "Record traffic for 5 min by staff1" in text_of(client.get(OVERVIEW))
+
+
+def hit_rate_of(rows, seed):
+    wait_until(lambda: Client().get("/writers") and tallies.totals()["process"])
+    purge()
+    before = tallies.totals()
+    site.browse(*rows, 150, seed, edits=0.3)
+    counts = tallies.totals() - before
+    hits = counts["memo"] + counts["process"] + counts["redis"]
+    return hits / (hits + counts["miss"] + counts["bypass"])
+
+
+def test_the_hit_rate_that_follows_is_the_one_predicted(stack, rows):
+    found = record(stack, rows, count=150, processes=1, edits=0.3)
+    exec(found.settings.replace('"owner": None', '"owner": "x"').replace("None", "30"), pasted := {})
+    stack.callback(command, "reset", "--unlist")
+    worker = stack.process(settings=SITE | {"CACHECONTRACT": pasted["CACHECONTRACT"]})
+    actual = worker.call(hit_rate_of, rows, seed=1)
+    print(f"predicted {found.hit_rate:.1%}, actual {actual:.1%}")
+    assert 0.7 < actual < 0.95 and abs(actual - found.hit_rate) < 0.05
