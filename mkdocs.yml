@@ -11,6 +11,7 @@ validation:
 markdown_extensions:
   - pymdownx.superfences
 nav:
+  - Find out what to cache: advisor.md
   - index.md
   - Start:
       - tutorial.md

@@ -184,7 +184,9 @@ def hit_rate_of(rows, seed):
 
 def test_the_hit_rate_that_follows_is_the_one_predicted(stack, rows):
     found = record(stack, rows, count=150, processes=1, edits=0.3)
-    exec(found.settings.replace('"owner": None', '"owner": "x"').replace("None", "30"), pasted := {})
+    exec(
+        found.settings.replace('"owner": None', '"owner": "x"').replace("None", "30"), pasted := {}
+    )
     stack.callback(command, "reset", "--unlist")
     worker = stack.process(settings=SITE | {"CACHECONTRACT": pasted["CACHECONTRACT"]})
     actual = worker.call(hit_rate_of, rows, seed=1)
