@@ -11,6 +11,8 @@ validation:
 markdown_extensions:
   - pymdownx.superfences
 nav:
+  - Counters: counters.md
+  - Events: events.md
   - Find out what to cache: advisor.md
   - index.md
   - Start:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from .context import bypass, scope, tenant
 from .contracts.declarations import SHARED, CachedList, CachedQueries, CachedRow, CachedValue
+from .counters.contract import BufferedCounter
 from .exceptions import InvalidKey, StaleCopy, TenantRequired
 from .functions import cached
 from .registration import Contracts, register
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "SHARED",
+    "BufferedCounter",
     "CachedList",
     "CachedQueries",
     "CachedRow",

@@ -9,8 +9,10 @@ class CacheContractConfig(AppConfig):
 
     def ready(self) -> None:
         from . import advisor, checks, middleware, monitoring, operations, receivers  # noqa: F401
+        from .counters import startup as counters
+        from .events import startup as events
         from .http import checks as http_checks  # noqa: F401
 
         receivers.connect(self)
-        for edge in (middleware, monitoring, operations, advisor):
+        for edge in (middleware, monitoring, operations, advisor, counters, events):
             edge.ready()

@@ -57,11 +57,12 @@ CELERY_BEAT_SCHEDULE = {
         "task": f"django_cachecontract.tasks.{name}",
         "schedule": seconds,
         # One run does the work of all that queued up while no worker ran.
-        "options": {"expires": max(seconds, 5)},
+        "options": dict.fromkeys(["expires", "expire_seconds"], max(seconds, 5)),
     }
     for name, seconds in [
         ("drain_outbox", 1),
         ("purge_edge", 1),
+        ("publish_events", 1),
         ("refresh_ahead", 2),
         ("check_health", 30),
         ("audit", 600),

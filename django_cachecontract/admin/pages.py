@@ -19,6 +19,7 @@ from ..monitoring.alerts import Alert
 from ..monitoring.figures import PROJECT, Figures
 from ..monitoring.periods import HOUR, PERIODS, QUARTER, WEEK, Period
 from ..operations import actions, cards, controls, switches
+from ..reads.refusals import UNWATCHED
 from . import charts, panels, table
 
 UrlOf = Callable[[str], str]
@@ -81,6 +82,7 @@ def contract_page(contract: Contract, query: QueryDict, url_of: UrlOf) -> dict[s
         "switches": _switches(contract) if state.switched_by else [],
         **history_of(contract, ACTIONS_SHOWN),
         **(_queries(label, whole, now) if isinstance(contract, QueriesContract) else {}),
+        "unwatched": sorted(whole.under(UNWATCHED)),
         "card": cards.card(contract).rows(),
     }
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from django.db.models import Model
 
 from ..backends.redis.client import redis_client
-from ..contracts import policy, registry
+from ..contracts import registry
 from ..contracts.declarations import CachedQueries
-from ..contracts.policy import find_model
+from ..contracts.policy import find_model, reason_to_skip
 from ..models.recordings import Recording
 from ..monitoring import periods, wording
 from ..planning.tables import table_name
@@ -120,7 +120,7 @@ def _models_of(query: Predicted) -> set[str]:
 
 
 def _reason_to_skip(model: type[Model]) -> str | None:
-    return policy.reason_to_skip(model, CachedQueries())
+    return reason_to_skip(model, CachedQueries())
 
 
 def _judge_all(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from cachebox import LRUCache
 from django.http import HttpRequest
 
 from ..compat.call_sites import CallSite, call_site
@@ -17,30 +18,41 @@ MAX_LOOPS = 200
 
 @dataclass(slots=True)
 class _Runs:
+    """Of one shape, in one request."""
+
     keys: set[int] = field(default_factory=set)
     count: int = 0
     loop: Loop | None = None
 
 
-def note(loops: dict[str, Loop], request: HttpRequest, view: str, shape: Shape, key: int) -> None:
-    by_shape: dict[int, _Runs] = vars(request).setdefault("_cachecontract_runs", {})
-    runs = by_shape.get(id(shape)) or by_shape.setdefault(id(shape), _Runs())
-    runs.count += 1
-    if runs.loop:
-        runs.loop.queries += 1
-    elif len(runs.keys) < THRESHOLD:
-        runs.keys.add(key)
-        if len(runs.keys) == THRESHOLD:  # Reading the stack is slow, so it is done once a request.
+class LoopFinder:
+    def __init__(self, loops: dict[str, Loop]) -> None:
+        self._loops = loops
+        #: Reading the stack is slow, so a view's loop is taken to be where it was the last time.
+        self._known: LRUCache[tuple[str, int], Loop] = LRUCache(10 * MAX_LOOPS)
+
+    def note(self, request: HttpRequest, view: str, shape: Shape, key: int) -> None:
+        by_shape: dict[int, _Runs] = vars(request).setdefault("_cachecontract_runs", {})
+        runs = by_shape.get(id(shape)) or by_shape.setdefault(id(shape), _Runs())
+        runs.count += 1
+        if runs.loop:
+            runs.loop.queries += 1
+        elif len(runs.keys) < THRESHOLD:
+            runs.keys.add(key)
+            if len(runs.keys) == THRESHOLD and (loop := self._find(view, shape)):
+                runs.loop = loop
+                loop.requests += 1
+                loop.queries += runs.count
+
+    def _find(self, view: str, shape: Shape) -> Loop | None:
+        loop = self._known.get((view, id(shape)))
+        if loop is None and len(self._loops) < MAX_LOOPS:
             site, model = call_site(), shape.tables[0].model
-            name = f"{site.place} {model}"
-            if name not in loops and len(loops) < MAX_LOOPS:
-                loops[name] = Loop(site.place, model, _fix(site, shape), view)
-            if loop := loops.get(name):
-                runs.loop, loop.requests, loop.queries = (
-                    loop,
-                    loop.requests + 1,
-                    loop.queries + runs.count,
-                )
+            new = Loop(site.place, model, _fix(site, shape), view)
+            loop = self._known[view, id(shape)] = self._loops.setdefault(
+                f"{site.place} {model}", new
+            )
+        return loop
 
 
 def _fix(site: CallSite, shape: Shape) -> str:

@@ -19,7 +19,8 @@ from ..context import current_scope
 from ..contracts.contract import DEFAULT_TTL
 from ..monitoring import periods
 from ..reads import codec
-from . import loops, shapes
+from . import shapes
+from .loops import LoopFinder
 from .traffic import Key, Shape, Traffic, Writes
 
 logger = logging.getLogger("django_cachecontract")
@@ -37,8 +38,9 @@ class Observer:
         self.recording, self.start, self.end = recording, start, end
         self._traffic = Traffic()
         self._shapes: dict[str, tuple[Shape, Sequence[int]]] = {}
-        #: For each sampled key, a quick hash of its latest result. It never leaves the process.
-        self._latest: LRUCache[int, int] = LRUCache(MAX_KEYS)
+        #: By a query's quick hash: its digest, and the quick hash of its latest result.
+        self._seen: LRUCache[int, list[int]] = LRUCache(MAX_KEYS)
+        self._loop_finder = LoopFinder(self._traffic.loops)
         self._lock = threading.Lock()
 
     def begin(self) -> None:
@@ -60,7 +62,7 @@ class Observer:
         result = proceed()
         seconds = perf_counter() - began
         # Another thread's turn isn't worth waiting for. Nor is a query that planning makes.
-        if self._lock.acquire(timeout=0.002):
+        if self._lock.acquire(True, 0.002):
             try:
                 self._note_read(select, result, seconds)
             except Exception:
@@ -90,14 +92,25 @@ class Observer:
         view = _view_of(request)
         if view in shape.views or len(shape.views) < MAX_VIEWS:
             shape.views[view] = shape.views.get(view, 0) + 1
-        digest = self._digest(select.params)
-        loops.note(traffic.loops, request, view, shape, digest)
-        if not shape.refusal and digest % (1 << shape.thinning) == 0:
+        slot = _quick_hash((id(shape), *select.params))
+        self._loop_finder.note(request, view, shape, slot)
+        if shape.refusal:
+            return
+        if (seen := self._seen.get(slot)) is None:
+            seen = self._seen[slot] = [self._digest(select.params), 0]
+        digest = seen[0]
+        if digest % (1 << shape.thinning) == 0:
             if digest not in shape.keys:
                 self._add_key(shape, digest, [select.params[place] for place in group_places])
             if key := shape.keys.get(digest):
-                expiries = int((now - self.start) // DEFAULT_TTL)
-                self._note_result(key, hash((id(shape), digest)), _first_rows(result), expiries)
+                key.reads += 1
+                # An entry expires too, which is as if its result had changed.
+                found = (int((now - self.start) // DEFAULT_TTL), *_first_rows(result))
+                if (latest := _quick_hash(found)) != seen[1]:
+                    seen[1] = latest
+                    key.loads += 1
+                    if len(key.results) < MAX_RESULTS_PER_KEY:
+                        key.results.add(self._digest(found))
 
     def _add_key(self, shape: Shape, digest: int, group: list[Any]) -> None:
         shape.keys[digest] = Key()
@@ -106,17 +119,6 @@ class Observer:
             shape.groups.add(self._digest(group))
         while len(shape.keys) > room:
             shape.thin(shape.thinning + 1)
-
-    def _note_result(self, key: Key, slot: int, rows: tuple[Any, ...], expiries: int) -> None:
-        try:
-            quick = hash((rows, expiries))
-        except TypeError:  # An array column.
-            quick = hash((repr(rows), expiries))
-        key.reads += 1
-        if self._latest.insert(slot, quick) != quick:
-            key.loads += 1
-            if len(key.results) < MAX_RESULTS_PER_KEY:
-                key.results.add(self._digest((rows, expiries)))
 
     def _after_statement(self, sql: Any, seconds: float) -> None:
         if type(sql) is not str or not sql.startswith(("INSERT", "UPDATE", "DELETE")):
@@ -136,6 +138,14 @@ class Observer:
 
     def _digest(self, value: object) -> int:
         return int.from_bytes(codec.digest(b"%d %a" % (self.recording, value))[:5])
+
+
+def _quick_hash(values: tuple[Any, ...]) -> int:
+    """It differs between processes, and never leaves this one."""
+    try:
+        return hash(values)
+    except TypeError:  # An array.
+        return hash(repr(values))
 
 
 def _view_of(request: HttpRequest) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from types import GeneratorType
 from typing import Any
 
 from django.db.models import Model, UniqueConstraint
@@ -19,7 +20,7 @@ def would_be_cached(request: HttpRequest, select: Select, result: Any) -> bool:
     allowed_depth = int(connection.settings_dict["ATOMIC_REQUESTS"])
     return (
         request.method in ("GET", "HEAD")
-        and not isinstance(result, Iterator)  # iterator()
+        and type(result) is not GeneratorType  # iterator()
         and not select.query.select_for_update
         and len(connection.atomic_blocks) <= allowed_depth
     )

@@ -1,4 +1,4 @@
-from . import actions, audits, edge, recordings, statistics  # noqa: F401
+from . import actions, audits, consumers, counters, edge, recordings, statistics  # noqa: F401
 from .bookkeeping import ListedWatch, Log, Outbox, Switch
 
 __all__ = ["ListedWatch", "Log", "Outbox", "Switch"]

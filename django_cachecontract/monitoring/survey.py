@@ -9,6 +9,7 @@ from typing import cast
 from .. import clock
 from ..backends.memory import memory
 from ..contracts import registry
+from ..contracts.model_contract import ModelContract
 from ..planning.plans import Key
 from ..reads import codec
 from .figures import TOP, Figures
@@ -24,8 +25,8 @@ def key_digest(label: str, key_id: Key) -> str:
 
 def _digest_of_key(label: str, key: Key) -> str:
     contract = registry.contracts().get(label)
-    # A function's key is a digest already.
-    return key_digest(label, contract.identify(key)[1] if contract and contract.model else key)
+    is_keyed_by_columns = isinstance(contract, ModelContract)  # Other keys are digests already.
+    return key_digest(label, contract.identify(key)[1] if contract and is_keyed_by_columns else key)
 
 
 class Survey:
