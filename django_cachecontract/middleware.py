@@ -13,12 +13,13 @@ from django.conf import settings
 from django.http import HttpRequest, HttpResponseBase
 from django.utils.module_loading import import_string
 
-from . import lifecycle, queries
+from . import lifecycle
 from .compat import pages
 from .conf import config
 from .context import LazyTenant, Scope, current_scope, current_tenant, query_block
 from .http import responses
 from .http.usage import Usage
+from .queries import activation
 
 
 class CacheContractMiddleware:
@@ -69,7 +70,7 @@ def _includes_ours(paths: tuple[str, ...]) -> bool:
 
 @cache  # Tests that change INSTALLED_APPS make apps ready again.
 def ready() -> None:
-    queries.ready()
+    activation.ready()
     pages.veto_page_cache(responses.forbids_page_cache)
     pages.around_all_middleware(_begin_visit, responses.review)
 
@@ -93,7 +94,7 @@ class _Visit:
             self.usage, self._is_first = Usage(request, parent.observer if parent else None), True
             self.scope = Scope(parent, request, self.usage)
             self.scope.user = None  # Not that of a scope around the request, as in a test.
-            self._block = queries.block_for(request, self.scope)
+            self._block = activation.block_for(request, self.scope)
 
     def __enter__(self) -> _Visit:
         self._tokens = current_scope.set(self.scope), query_block.set(self._block)

@@ -73,6 +73,8 @@ def to_response(request: HttpRequest, usage: Usage, response: HttpResponseBase) 
 def to_reads(usage: Usage, reads: Sequence[ContractReads]) -> str | None:
     if usage.privacy == NO_STORE:
         return "sensitive data"
+    if usage.read_counter:
+        return "reads a counter"
     if usage.lost_scopes:
         return "too many scopes"
     if any(is_personal(read.contract) for read in reads):

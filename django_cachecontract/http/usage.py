@@ -31,6 +31,8 @@ class Usage:
     #: Whether every middleware is done, so that a read can no longer change the headers.
     has_left = False
     lost_scopes = False
+    #: A counter has no entry, so no tag and no purge.
+    read_counter = False
     #: Set by ``edge_cache``: the headers that name the tenant, and what the view returned.
     tenant_headers: tuple[str, ...] | None = None
     offered: HttpResponseBase | None = None
@@ -67,6 +69,8 @@ class Usage:
             self._outer.contract_used(contract, tenant_id, per_schema)
         if privacy > self.privacy:
             self.privacy = privacy
+        if not contract.has_entries:
+            self.read_counter = True
         scope = current_scope.get()
         if scope and scope not in self.scopes and not self.has_left:
             if len(self.scopes) < MAX_SCOPES:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from functools import wraps
-from inspect import iscoroutinefunction
-from typing import Any, TypeVar, cast
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 from django.core.signals import setting_changed
 from django.http import HttpRequest
@@ -17,11 +16,18 @@ from ..compat import copies, querysets
 from ..compat.selects import intercept_selects
 from ..context import Scope, current_scope, query_block
 from ..contracts import registry
+from ..freshness.database import add_watch_source
 from . import evaluation, guarding
 from .blocks import Block, hold
+from .watching import declared_watches
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+_watches_with_triggers = partial(declared_watches, outside_writers=True)
 _installing, _is_installed = threading.Lock(), False
+
+
+def ready() -> None:
+    add_watch_source(declared_watches)
+    add_watch_source(_watches_with_triggers, outside_writers=True)
 
 
 def block_for(request: HttpRequest, scope: Scope) -> Block | None:
@@ -31,7 +37,7 @@ def block_for(request: HttpRequest, scope: Scope) -> Block | None:
 
 
 @contextmanager
-def _new_block() -> Iterator[None]:
+def new_block() -> Iterator[None]:
     outer_scope = current_scope.get()
     scope = outer_scope or Scope()
     parent = scope.parent
@@ -44,41 +50,6 @@ def _new_block() -> Iterator[None]:
     finally:
         query_block.reset(block_token)
         current_scope.reset(scope_token)
-
-
-class cached_queries:
-    """Let ORM reads of models with ``CachedQueries`` be cached, as they are in a GET request.
-
-    It is a context manager and a decorator, for sync and async code. It opens a scope if there is
-    none.
-    """
-
-    def __init__(self) -> None:
-        self._open: list[AbstractContextManager[None]] = []
-
-    def __enter__(self) -> None:
-        self._open.append(block := _new_block())
-        block.__enter__()
-
-    def __exit__(self, *exc_info: object) -> None:
-        self._open.pop().__exit__(None, None, None)
-
-    async def __aenter__(self) -> None:
-        self.__enter__()
-
-    async def __aexit__(self, *exc_info: object) -> None:
-        self.__exit__()
-
-    def __call__(self, function: Function) -> Function:
-        if not iscoroutinefunction(function):
-            return _new_block()(function)
-
-        @wraps(function)
-        async def awaited(*args: Any, **kwargs: Any) -> Any:
-            with _new_block():
-                return await function(*args, **kwargs)
-
-        return cast(Function, awaited)
 
 
 def _install_if_declared() -> bool:

@@ -161,5 +161,43 @@ WIDE = {
         in_worker=False,
     ),
 }
-WORKLOADS = MAIN | WIDE
-GROUPS = {"main": list(MAIN), "wide": list(WIDE), "all": list(WORKLOADS)}
+
+
+def unchanged(function, *lines, others=("orm", *ORM_CACHES), **options):
+    """A workload of plain ORM code, which we cache by settings alone."""
+    return Workload(f"queries.{function}", list(lines), others, "queries", **options)
+
+
+def ahead(title, times):
+    return Line(title, [Faster("best ORM cache", times)])
+
+
+QUERIES = {
+    "gets": unchanged("gets", ahead("20 `get()` calls", 8)),
+    "foreign-keys": unchanged("foreign_keys", ahead("20 foreign-key attributes", 8)),
+    "lists": unchanged("lists", ahead("5 filtered, ordered lists of 20 rows", 2)),
+    "counts": unchanged("counts", ahead("5 filtered counts", 2)),
+    "forum": unchanged("forum_pages", ahead("Forum page", 2.5)),
+    "forum-writes": unchanged(
+        "forum_with_writes",
+        ahead("Forum pages of 20 tenants, Zipf, 1 request in 20 writing", 2.5),
+        Line("SELECTs in 100 of those requests", [Costs("cachalot", 0.2)], number),
+    ),
+    "uncacheable": unchanged(
+        "uncacheable",
+        Line("Query that reads the clock", [Costs("plain", 1.05)]),
+        Line("Query whose parameter never repeats", [Costs("plain", 1.05)]),
+        Line("Query of a model that `QUERIES` leaves out", [Costs("plain", 1.05)]),
+        others=("orm",),
+        rounds=21,
+    ),
+    "matched-writes": unchanged(
+        "matched_writes",
+        *(
+            Line(f"`{call}` of a model in `QUERIES`", [Costs("plain")])
+            for call in ("save()", "save(update_fields)", "create()")
+        ),
+    ),
+}
+WORKLOADS = MAIN | WIDE | QUERIES
+GROUPS = {"main": list(MAIN), "wide": list(WIDE), "queries": list(QUERIES), "all": list(WORKLOADS)}

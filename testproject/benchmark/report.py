@@ -9,12 +9,13 @@ from .systems import SYSTEMS
 DISTRIBUTIONS = {name: f"django-{name}" for name in ("cacheops", "cachalot", "cachex")}
 
 
-def conditions(systems, servers):
+def conditions(systems, servers, delay):
     packages = ["Django", "django-redis", *filter(None, map(DISTRIBUTIONS.get, systems))]
     versions = {"Python": platform.python_version(), **{p: version(p) for p in packages}, **servers}
     listed = ", ".join(f"{name} {number}" for name, number in versions.items())
     machine = f"{os.cpu_count()} {platform.machine()} cores"
-    return f"{listed}. Servers on loopback, fsync off, {machine}. Medians of interleaved rounds."
+    where = f"{delay:g} ms away" if delay else "on loopback"
+    return f"{listed}. Servers {where}, fsync off, {machine}. Medians of interleaved rounds."
 
 
 def row(*cells):

@@ -7,11 +7,12 @@ from django.core.management.utils import get_random_secret_key
 
 from tests.harness.servers import PostgreSQL, Redis
 
+from .delay import delayed
 from .worker import Worker
 
 
 @contextmanager
-def running(systems):
+def running(systems, delay=0):
     """Yield a worker for each system, with its own seeded database and Redis, and the versions."""
     with ExitStack() as stack:
         postgres = stack.enter_context(PostgreSQL())
@@ -22,8 +23,10 @@ def running(systems):
             redis = stack.enter_context(Redis())
             worker = Worker(
                 BENCHMARK_SYSTEM=system,
-                BENCHMARK_DATABASE_URL=postgres.url(system),
-                BENCHMARK_REDIS_URL=redis.url,
+                BENCHMARK_DATABASE_URL=stack.enter_context(
+                    delayed(postgres, postgres.url(system), delay)
+                ),
+                BENCHMARK_REDIS_URL=stack.enter_context(delayed(redis, redis.url, delay)),
                 BENCHMARK_SECRET_KEY=get_random_secret_key(),
             )
             workers[system] = stack.enter_context(worker)

@@ -36,3 +36,8 @@ if SYSTEM.app == "django_cachecontract":
         "TENANT_RESOLVER": "testproject.benchmark.store.web.shop_of",
         "DEFAULTS": {"owner": "catalog", "max_stale": 5},
     }
+
+if SYSTEM.client == "queries.Queries":
+    FORUM = ["Site", "Member", "Board", "Tag", "Thread", "Post"]
+    CACHECONTRACT["TENANT_MODEL"] = "store.Site"
+    CACHECONTRACT["QUERIES"] = {f"store.{name}": {} for name in FORUM}

@@ -31,6 +31,7 @@ SYSTEMS = {
         "cachex, tracking", app="django_cachex.orm", cache=CACHEX | {"OPTIONS": {"tracking": True}}
     ),
     "ours": System("Ours", "contracts.Contracts", "django_cachecontract"),
+    "queries": System("Ours, settings only", "queries.Queries", "django_cachecontract"),
     "embedded": System(
         "Ours, embedded",
         "contracts.Contracts",

@@ -8,6 +8,7 @@ RIVALS = {
     "plain": ("orm",),
     "hand-written": ("handwritten",),
     "cacheops": ("cacheops",),
+    "cachalot": ("cachalot",),
     "best ORM cache": ORM_CACHES,
 }
 

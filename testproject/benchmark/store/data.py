@@ -3,6 +3,7 @@
 from django.core.management import call_command
 from django.db import connection
 
+from . import forum_data
 from .models import Product
 
 SHOPS = range(1, 11)
@@ -35,6 +36,7 @@ def migrate():
 
 def create():
     migrate()
+    forum_data.create()
     add_shops(SHOPS, PER_SHOP)
 
 

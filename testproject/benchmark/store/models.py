@@ -8,6 +8,8 @@ from django.conf import settings
 from django.db import models
 from django.utils import timezone
 
+from . import forum  # noqa: F401
+
 
 class Shop(models.Model):
     name = models.CharField(max_length=100)

@@ -40,12 +40,19 @@ class Command(BaseCommand):
             help=f"Systems to compare with, all by default: {', '.join(OTHERS)}.",
         )
         parser.add_argument(
+            "--delay",
+            type=float,
+            default=0,
+            metavar="MS",
+            help="Add this much to each round trip to both servers.",
+        )
+        parser.add_argument(
             "--quick",
             action="store_true",
             help="One short round on small inputs. It checks the answers; its figures mean little.",
         )
 
-    def handle(self, *, only, profile, against, quick, **options):
+    def handle(self, *, only, profile, against, delay, quick, **options):
         try:
             from pytest import skip
 
@@ -56,7 +63,7 @@ class Command(BaseCommand):
             if profile:
                 self.profile(runner, WORKLOADS[profile], quick)
             else:
-                self.compare(runner, self.workloads(only), against, quick)
+                self.compare(runner, self.workloads(only), against, delay, quick)
         except skip.Exception as error:  # How the tests' servers say that a program is missing.
             raise CommandError(f"The benchmark starts its own servers, but {error}.") from error
 
@@ -65,14 +72,14 @@ class Command(BaseCommand):
             _, profile = runner.measure(workload, workers, quick=quick, profile=True)
         self.stdout.write(profile)
 
-    def compare(self, runner, workloads, against, quick):
+    def compare(self, runner, workloads, against, delay, quick):
         wanted = {system for workload in workloads for system in workload.others} & set(against)
         others = [name for name in OTHERS if name in wanted and SYSTEMS[name].installed]
         for name in sorted(wanted - set(others)):
             self.stdout.write(f"Left out: {name} is not installed.\n\n")
         subjects = sorted({workload.subject for workload in workloads})
-        with runner.running(others + subjects) as (workers, versions):
-            self.stdout.write(f"{report.conditions(others, versions)}\n\n")
+        with runner.running(others + subjects, delay / 1000) as (workers, versions):
+            self.stdout.write(f"{report.conditions(others, versions, delay)}\n\n")
             if quick:
                 self.stdout.write("Quick run: inputs are smaller than the titles say.\n\n")
             self.write_lines(report.header(others))
