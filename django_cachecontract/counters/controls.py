@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
+import msgspec
 from django.db.models import Count, Min, Q, QuerySet
 from django.db.models.functions import Now
 
@@ -15,7 +17,8 @@ from ..freshness.consumer import STALLED_AFTER, outboxes
 from ..freshness.database import Database
 from ..models.counters import CounterProgress, CounterStep
 from .buffer import Buffer
-from .contract import CounterContract, counters
+from .contract import counters
+from .steps import decode_address
 
 Problem = CounterStep.Problem
 SHOWN = 10
@@ -27,20 +30,19 @@ class CounterStatus:
 
     label: str
     database: str
-    #: None for the steps of a counter that is no longer declared.
-    contract: CounterContract | None
+    #: Empty for the steps of a counter that is no longer declared.
+    owner: str
+    max_loss: float
     #: Steps that wait, plus rows that have an amount in Redis, and the oldest one's age in seconds.
     backlog: int
     age: float
     #: Amounts that were set aside: for rows that are gone, and because the column refused them.
     gone: int
     refused: int
-    #: The latest of those.
-    set_aside: tuple[CounterStep, ...]
-
-    @property
-    def stalled(self) -> bool:
-        return self.age > STALLED_AFTER + (2 * self.contract.max_stale if self.contract else 0)
+    #: The latest of those, in words.
+    set_aside: tuple[str, ...]
+    #: Whether adds have waited for much longer than a fold should take to come.
+    stalled: bool
 
 
 def status() -> list[CounterStatus]:
@@ -67,17 +69,30 @@ def _status_in(database: Database, state: ConnectionState) -> Iterator[CounterSt
         buffered, buffered_age = buffer.measure() if buffer else (0, 0)
         latest = queue.filter(~is_waiting, counter=label).order_by("-pk")[:SHOWN]
         with state.untracked():
-            set_aside = tuple(latest) if row["every"] > row["waiting"] else ()
+            set_aside = tuple(map(_in_words, latest)) if row["every"] > row["waiting"] else ()
+        contract, age = counters().get(label), max(age, buffered_age)
         yield CounterStatus(
             label=label,
             database=database.alias,
-            contract=counters().get(label),
+            owner=contract.owner if contract else "",
+            max_loss=contract.max_loss if contract else 0,
+            stalled=age > STALLED_AFTER + (2 * contract.max_stale if contract else 0),
             backlog=row["waiting"] + buffered,
-            age=max(age, buffered_age),
+            age=age,
             gone=row["gone"],
             refused=row["every"] - row["waiting"] - row["gone"],
             set_aside=set_aside,
         )
+
+
+def _in_words(step: CounterStep) -> str:
+    try:
+        address = decode_address(step.address)
+    except msgspec.DecodeError:
+        return str(step)
+    amount, key = Decimal(f"{step.amount}E-{address.places}"), ", ".join(map(str, address.key))
+    tenant = f" of tenant {address.tenant}" if address.tenant else ""
+    return f"{amount:+,} for {key:.80}{tenant}: {step.get_problem_display()}"
 
 
 def retry(label: str) -> int:

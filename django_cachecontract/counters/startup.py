@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from .. import clock
 from ..compat.connections import Connection
 from ..conf import on_reset
-from ..freshness.database import add_watch_source, databases, open_database
+from ..freshness.database import databases, open_database
+from ..freshness.planned import add_watch_source
 from ..planning.watches import Watch
 from ..signals import idle
 from . import folding

@@ -74,12 +74,16 @@ def append(
 
 
 def delete(database: Database, state: ConnectionState, ids: Sequence[int]) -> None:
-    source = f"FROM {table(database)}"
-    if state.connection.vendor == "mysql":
-        # If InnoDB chose to scan, it would wait for each step that isn't committed yet.
-        source = f"step {source} step FORCE INDEX (PRIMARY)"
-    for some in chunks(ids, 900):
-        state.execute(f"DELETE {source} WHERE id IN ({', '.join(map(str, some))})")
+    for some in chunks(ids, 5_000):
+        listed = ", ".join(map(str, some))
+        sql = f"DELETE FROM {table(database)} WHERE id IN ({listed})"
+        if state.connection.vendor == "mysql":
+            # For IN, InnoDB may scan, and wait for steps that aren't committed. A join looks up.
+            sql = (
+                f"DELETE step FROM JSON_TABLE('[{listed}]', '$[*]' COLUMNS (id BIGINT PATH '$')) i "
+                f"STRAIGHT_JOIN {table(database)} step FORCE INDEX (PRIMARY) ON step.id = i.id"
+            )
+        state.execute(sql)
 
 
 class Waiting(NamedTuple):

@@ -10,7 +10,7 @@ from django.utils.module_loading import autodiscover_modules
 
 from ..compat.connections import Connection
 from ..exceptions import InvalidContract
-from ..freshness.database import add_watch_source
+from ..freshness.planned import add_watch_source
 from ..planning.watches import Watch
 from . import registry
 from .feeds import Feeds
