@@ -20,6 +20,7 @@ from django.urls import URLPattern, path, reverse
 from django.views.decorators.http import require_http_methods, require_safe
 
 from ..advisor import recordings
+from ..backends.search_path import SearchPath
 from ..contracts import registry
 from ..contracts.contract import Contract
 from ..functions.discovery import declare_fragments
@@ -183,6 +184,7 @@ def _find(label: str) -> Contract:
 
 
 def _in_tenant_schema() -> bool:
-    """Under django-tenants a customer can be a superuser, and the dashboard is all customers'."""
+    """With a schema for each customer, any may be a superuser. The dashboard is all customers'."""
     public = getattr(settings, "PUBLIC_SCHEMA_NAME", "public")
-    return any(getattr(each, "schema_name", public) != public for each in connections.all())
+    paths = map(SearchPath.of, connections.all())
+    return any(path.is_declared and path.current() != public for path in paths)

@@ -16,8 +16,8 @@ from django import db
 from django.db import connections
 
 from .. import clock
-from ..compat.connections import running_tests
 from ..conf import on_reset
+from ..freshness.database import Database
 from ..models.recordings import Recording, RecordingPart
 from ..monitoring import periods, storage
 from ..monitoring.quiet import WhenQuiet
@@ -122,7 +122,9 @@ def take_part(**kwargs: object) -> None:
     if observer := me.observer:
         me.when_quiet.postpone()
     must_store = observer and (now >= me.store_at or periods.now() > observer.end)
-    if not (must_store or now >= me.ask_at) or running_tests() or storage.in_transaction():
+    if not (must_store or now >= me.ask_at):
+        return
+    if Database.deployment.is_under_test() or storage.in_transaction():
         return
     opened = [each for each in connections.all(initialized_only=True) if each.connection]
     if not (must_store or me.has_connected or opened) or not me.lock.acquire(blocking=False):

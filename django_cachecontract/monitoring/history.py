@@ -82,7 +82,7 @@ def _store(additions: dict[Place, Figures]) -> None:
 def insert(buckets: dict[Place, Figures]) -> None:
     for each in buckets.values():
         each.trim()
-    names = ", ".join(map(storage.bookkeeping().connection.ops.quote_name, _COLUMNS))
+    names = ", ".join(map(storage.connection_state().connection.ops.quote_name, _COLUMNS))
     _execute_many(
         f"INSERT INTO {_TABLE} ({names}) VALUES ({', '.join(['%s'] * len(_COLUMNS))})",
         [(*place, figures.encode(each), *each.totals()) for place, each in buckets.items()],
@@ -96,7 +96,7 @@ def replace_figures(texts_and_ids: Sequence[tuple[str, int]]) -> None:
 def _execute_many(sql: str, rows: Sequence[Sequence[Any]]) -> None:
     # A page view may be waiting, and the ORM's bulk methods would cost more than the rest together.
     if rows:
-        with storage.bookkeeping() as transaction, transaction.connection.cursor() as cursor:
+        with storage.bookkeeping() as state, state.connection.cursor() as cursor:
             cursor.executemany(sql, rows)
 
 

@@ -12,8 +12,8 @@ from django import db
 from django.db.backends.signals import connection_created
 
 from .. import clock
-from ..compat.connections import running_tests
 from ..conf import on_reset
+from ..freshness.database import Database
 from ..models.statistics import Monitor
 from ..signals import idle
 from . import health, history, periods, statistics, storage
@@ -53,7 +53,7 @@ def connect() -> None:
 
 def _is_test_run(**kwargs: object) -> bool:
     global _has_run_tests
-    _has_run_tests = _has_run_tests or running_tests()
+    _has_run_tests = _has_run_tests or Database.deployment.is_under_test()
     return _has_run_tests
 
 

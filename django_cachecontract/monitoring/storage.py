@@ -32,9 +32,16 @@ def rows(model: type[Row]) -> QuerySet[Row]:
     return QuerySet(model, using=alias())
 
 
-def bookkeeping() -> ConnectionState:
-    """As a context manager, keeps statements out of the query log and of ``assertNumQueries``."""
+def connection_state() -> ConnectionState:
     return ConnectionState.of(connections[alias()])
+
+
+@contextmanager
+def bookkeeping() -> Iterator[ConnectionState]:
+    """Keeps statements out of the query log and of ``assertNumQueries``."""
+    state = connection_state()
+    with state.untracked():
+        yield state
 
 
 def latest_audits() -> dict[str, Audit]:

@@ -110,6 +110,7 @@ def reset(*, unlist: bool = False) -> int:
         dropped = 0
         with atomic(using=database.alias):
             if unlist:
+                database.plans.complete(state)
                 own = [watch.id for watch in database.catalog.own]
                 with state.untracked():
                     rows = ListedWatch.objects.using(database.alias)
