@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..backends.connection_state import ConnectionState, schema_switching
-from ..backends.search_path import SearchPath
+from ..backends.connection_state import ConnectionState
+from ..backends.search_path import SearchPath, schema_switching
 from ..compat.backends import is_inside_another_statement
 from .statements import Opaque
 
@@ -48,4 +48,3 @@ def _switch(state: ConnectionState, sql: str, part: str, value: str) -> None:
     else:
         # Inside a transaction, a rollback would undo it.
         path.parts[part] = None if state.is_open else value
-    state.namespace, state.local_namespace = path.parts, path.is_local

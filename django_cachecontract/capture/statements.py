@@ -71,22 +71,16 @@ class Opaque:
         return table in self.text and re.search(pattern, self.text) is not None
 
 
-def parse(sql: str, vendor: str = "") -> Write | Opaque:
+def parse(sql: str, vendor: str = "postgresql") -> Write | Opaque:
     return (_remembered if len(sql) <= _MAX_REMEMBERED_LENGTH else _parse)(sql, vendor)
 
 
-def opaque(sql: str, vendor: str = "") -> Opaque:
-    return _opaque(sql, vendor, _readings(sql, vendor))
-
-
-def _readings(sql: str, vendor: str) -> list[Reading]:
-    if vendor:
-        return readings(sql, vendor)
-    return ("`" not in sql and readings(sql, "postgresql")) or readings(sql, "mysql")
+def opaque(sql: str, vendor: str) -> Opaque:
+    return _opaque(sql, vendor, readings(sql, vendor))
 
 
 def _parse(sql: str, vendor: str) -> Write | Opaque:
-    found = _readings(sql, vendor)
+    found = readings(sql, vendor)
     is_certain = len(found) == 1 and not found[0].has_comments
     return (is_certain and _write(sql, found[0].tokens)) or _opaque(sql, vendor, found)
 
@@ -337,9 +331,15 @@ def _writes(words: list[str]) -> bool:
         return False
     if first == "EXPLAIN" and not {"ANALYZE", "ANALYSE"} & set(words):
         return False
+    if first == "EXPLAIN":
+        return "EXECUTE" in words or "REFRESH" in words or _has_a_verb(words)
     if first == "WITH" or (first == "COPY" and "TO" in words):
-        return any(map(_is_a_verb, words, words[1:], [*words[2:], ""]))
+        return _has_a_verb(words)
     return first == "DO" or any(word in _ROW_VERBS or word in _OTHER_WRITES for word in words)
+
+
+def _has_a_verb(words: list[str]) -> bool:
+    return any(map(_is_a_verb, words, words[1:], [*words[2:], ""]))
 
 
 def _is_a_verb(before: str, word: str, after: str) -> bool:

@@ -115,6 +115,8 @@ class Catalog:
     def refresh(self, state: ConnectionState, max_age: float = MAX_AGE) -> None:
         if self.is_current(max_age) and not self.reconnected:
             return
+        if state.has_locked_tables:
+            return  # MySQL then refuses every table but those.
         when = clock.now()
         if state.began and state.sight() is Sight.OLD:
             when = state.began.time

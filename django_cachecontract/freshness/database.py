@@ -69,8 +69,6 @@ class Database:
         self.follower = Follower(self.catalog)
         self.plans = Plans(self.watch)
         self.chores = Chores(self.catalog)
-        #: The columns that each table has at the moment, by lower-case name.
-        self.columns: dict[str, dict[str, str]] = {}
         self.identity: str | None = None
         self._adopting = threading.Lock()
 
@@ -148,7 +146,6 @@ class Database:
         """Called after each write inside a transaction. Only a sandbox has anything to do."""
 
     def forget_schema(self) -> None:
-        self.columns = {}
         self.catalog.forget_tables()
 
     def prove(self, state: ConnectionState, sequence: int, max_stale: float) -> bool:

@@ -85,9 +85,7 @@ class Sandbox(Database):
 
     def settle(self, state: ConnectionState) -> None:
         if state.pending and not in_own_atomic(state.connection):
-            self.follower.hear(state.dependency_keys)
-            state.replace([])
-            state.savepoints = [(name, -1) for name, _ in state.savepoints]
+            self.follower.hear(state.settle(on_undo=self.undo_settled))
 
     def undo_settled(self) -> None:
         self.follower.hear({EVERYTHING})

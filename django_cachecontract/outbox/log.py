@@ -30,7 +30,7 @@ logger = logging.getLogger("django_cachecontract")
 
 BATCH_ROWS = 5_000
 PAGE_ROWS = 2 * BATCH_ROWS
-#: Past this many keys, the remaining changes count as table-wide.
+#: Past this many keys, further changes count as tenant-wide. Past twice that, table-wide.
 MAX_DEPENDENCY_KEYS = 30_000
 _MAX_LOOKUPS = 900
 
@@ -204,6 +204,7 @@ def dependency_keys_of(changes: Iterable[Change], watches: Watches) -> set[bytes
     keys: set[bytes] = set()
     for change in changes:
         if len(keys) > MAX_DEPENDENCY_KEYS and change.columns:
-            change = Change(change.table, change.verb, changed=change.changed)
+            has_room = len(keys) <= 2 * MAX_DEPENDENCY_KEYS
+            change = change.by_tenant(watches) if has_room else change.only(())
         keys |= change.affected_keys(watches)
     return keys

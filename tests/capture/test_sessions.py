@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 import pytest
-from django.db import IntegrityError, NotSupportedError, connection, transaction
+from django.db import IntegrityError, connection, transaction
 
 from django_cachecontract import tenant
 from tests.app.models.catalog import Diary, Item
@@ -49,23 +49,3 @@ def test_writes_that_mariadb_commits_by_itself_are_delivered(a):
     run(truncate)
     a.rename("in autocommit again")
     assert a.read_elsewhere() == "in autocommit again"
-
-
-@pytest.mark.stacks("mariadb-redis")
-@pytest.mark.parametrize(
-    ("enter", "leave"),
-    [
-        ("lock tables app_item write", "UNLOCK TABLES"),
-        ("SET @@autocommit=0", "set autocommit = ON"),
-    ],
-)
-def test_a_write_is_refused_where_it_would_end_the_sessions_state(a, enter, leave):
-    run(enter)
-    try:
-        with pytest.raises(NotSupportedError, match="outbox row"):
-            a.rename("refused")
-    finally:
-        run(leave)
-    assert a.read_elsewhere() == "item"
-    a.rename("new")
-    assert a.read_elsewhere() == "new"

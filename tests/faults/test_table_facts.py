@@ -66,6 +66,13 @@ def test_a_column_that_is_dropped_later_is_noticed(run):
     assert catalog.revision > revision
 
 
+@pytest.mark.stacks("sqlite-embedded")
+def test_sqlites_collations_are_read_from_the_tables_text(run):
+    run("ALTER TABLE facts_a ADD \"Loose\" text DEFAULT 'a, b' COLLATE NOCASE")
+    run("ALTER TABLE facts_a ADD exact text DEFAULT 'collate' COLLATE BINARY")
+    assert [c.name for c in facts("facts_a").columns.values() if c.merges_spellings] == ["Loose"]
+
+
 @pytest.mark.stacks("postgres-embedded")
 def test_what_only_postgresql_has(stack, run):
     run("ALTER TABLE facts_b INHERIT facts_a")

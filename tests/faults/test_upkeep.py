@@ -125,3 +125,59 @@ def test_a_slow_thread_cant_put_back_an_older_catalog(stack):
         known.refresh(current, 0)
 
     assert known.catalog.switches == {"*": ("off", 100)}
+
+
+def add_outbox_rows(stack, count):
+    values = ", ".join(f"""({n}, '{{"table":"","verb":"X"}}')""" for n in range(1, count + 1))
+    cursor = stack.raw_connection().cursor()
+    cursor.execute(f"INSERT INTO cachecontract_outbox (mark, payload) VALUES {values}")
+
+
+@pytest.mark.stacks("mariadb-redis", "mysql-redis", "postgres-embedded")
+def test_rows_are_numbered_and_pruned_beside_an_open_write(stack, short_retention):
+    ticket, writer = new_ticket(), stack.process()
+    writer.call(begin_writing, ticket)
+    add_outbox_rows(stack, 2_000)
+
+    wait_until(lambda: [drain()] and not Outbox.objects.exists(), interval=0.05)
+
+    writer.call(transaction.commit)
+    wait_until(lambda: [drain()] and not Outbox.objects.filter(numbered=None).exists())
+
+
+def pages_to_find_the_unnumbered(stack):
+    known, current = open_database("default")
+    condition = log.unnumbered_sql(current, known.catalog.prefix)
+    raw = stack.raw_connection()
+    raw.execute("SET enable_seqscan = off")
+    explain = "EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) SELECT * FROM cachecontract_outbox WHERE"
+    return raw.execute(f"{explain} {condition}").fetchone()[0][0]["Plan"]["Shared Hit Blocks"]
+
+
+@pytest.mark.stacks("postgres-embedded")
+def test_an_open_snapshot_doesnt_make_readers_scan_the_numbered_rows(stack):
+    stack.raw_connection().execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+    add_outbox_rows(stack, 4_000)
+    drain()
+    assert pages_to_find_the_unnumbered(stack) < 20
+
+
+@pytest.mark.stacks("postgres-embedded")
+def test_a_write_that_commits_after_later_ones_were_numbered_is_found(stack):
+    ticket, writer = new_ticket(), stack.process()
+    warm(ticket)
+    writer.call(begin_writing, ticket)
+    new_ticket()
+    drain()
+    writer.call(transaction.commit)
+    assert read(ticket) == "uncommitted"
+
+
+@pytest.mark.stacks("postgres-embedded")
+def test_a_horizon_from_another_server_hides_nothing(stack):
+    ticket = new_ticket()
+    warm(ticket)
+    foreign = "horizon = 1e15, horizon_server = '2001-01-01'"
+    stack.raw_connection().execute(f"UPDATE cachecontract_log SET {foreign}")
+    write_without_delivery(ticket, "new")
+    assert read(ticket) == "new"

@@ -11,8 +11,10 @@ from django.core.checks import run_checks
 from django.core.management import CommandError, call_command
 from django.test import override_settings
 
+from django_cachecontract.freshness.database import open_database
 from django_cachecontract.models import Outbox
-from django_cachecontract.operations.triggers.dialect import MAX_ROWS
+from django_cachecontract.operations.triggers.base import MAX_ROWS, TriggeredTable
+from django_cachecontract.operations.triggers.postgresql import PostgreSQLTriggers
 from django_cachecontract.planning.changes import Change
 from tests.app.models import operations as models
 from tests.app.models.operations import Depot, Parcel
@@ -283,3 +285,18 @@ if django.VERSION >= (6, 1):
         outside(stack, *pragma, "DELETE FROM app_pallet")
         command("drain")
         assert read("app.Carton.by_id", None, carton.pk)[0] is None
+
+
+@on_postgres
+def test_a_generated_key_is_never_recorded_as_null(stack):
+    database, state = open_database("default")
+    database.refresh(state)
+    kind = "VIRTUAL" if state.connection.pg_version >= 180_000 else "STORED"
+    outside(stack, f"CREATE TABLE doubles (a int, b int GENERATED ALWAYS AS (2 * a) {kind})")
+    stack.callback(outside, stack, "DROP TABLE doubles")
+    vendor = PostgreSQLTriggers(state, database.catalog.prefix)
+    for trigger in vendor.triggers(TriggeredTable("doubles", ("a", "b"))):
+        vendor.create(trigger)
+    before = marks()
+    outside(stack, "INSERT INTO doubles VALUES (1)")
+    assert [change.rows for change in new_changes(before)] in ([((1,),)], [((1, 2),)])

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+
+from ...planning.lexer import paths, tokens_of
 
 ALL_PRIVILEGES = frozenset({"SELECT", "INSERT", "UPDATE", "DELETE"})
 #: Matches the names of the triggers that ``outside_writers`` installs.
@@ -49,24 +50,31 @@ class TableFacts:
     parents: frozenset[str] = frozenset()
 
 
-_WRITE = re.compile(
-    r"\b(?:INTO|UPDATE(?:\s+OR\s+\w+|\s+IGNORE)?|DELETE\s+FROM|TRUNCATE(?:\s+TABLE)?)"
-    r'\s+(?:ONLY\s+)?(?=(?:["`]?\w+["`]?\.)?["`]?(\w+))',
-    re.IGNORECASE,
-)
+_MODIFIERS = {"ONLY", "TABLE", "OR", "IGNORE", "REPLACE", "ABORT", "FAIL", "ROLLBACK"}
 
 
-def tables_written(bodies: Iterable[str]) -> set[str]:
-    return {name.lower() for body in bodies for name in _WRITE.findall(body or "")}
+def tables_written(bodies: Iterable[str | None], vendor: str) -> set[str]:
+    """The tables that these triggers' bodies are seen to write. One named at run time is missed."""
+    found = set()
+    for body in bodies:
+        tokens = [token for token in tokens_of(body or "", vendor) if token.text not in _MODIFIERS]
+        previous = ""
+        for before, parts in paths(tokens):
+            if before in ("INTO", "UPDATE", "TRUNCATE") or (previous, before) == ("DELETE", "FROM"):
+                found.add(parts[-1])
+            previous = before
+    return found
 
 
-def behind_view(name: str, definitions: Mapping[str, str | None]) -> frozenset[str] | None:
+def behind_view(
+    name: str, definitions: Mapping[str, str | None], vendor: str
+) -> frozenset[str] | None:
     """The tables that a view's text names. ``definitions`` has None for each plain table."""
     found, todo = {name}, [name]
     while todo:
         if (definition := definitions[todo.pop()]) == "":
             return None  # The role may not see it.
-        words = set(re.findall(r"\w+", (definition or "").lower()))
-        todo += (words & definitions.keys()) - found
+        names = {token.name for token in tokens_of(definition or "", vendor)}
+        todo += (names & definitions.keys()) - found
         found.update(todo)
     return frozenset(table for table in found if definitions[table] is None)

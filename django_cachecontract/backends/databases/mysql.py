@@ -85,7 +85,7 @@ class MySQL(Dialect):
             "LOWER(event_object_table), action_statement",
             *("triggers", "AND trigger_name NOT REGEXP %s", OUR_TRIGGERS),
         )
-        written = tables_written(body for _, body in triggers)
+        written = tables_written((body for _, body in triggers), "mysql")
         found = {}
         for table in tables:
             if (name := table_name(table)) not in spellings:
@@ -101,7 +101,7 @@ class MySQL(Dialect):
                     for column, kind, collation, expression in columns
                 },
                 is_view=name in views,
-                view_tables=behind_view(name, definitions) if name in views else None,
+                view_tables=behind_view(name, definitions, "mysql") if name in views else None,
                 has_triggers=any(on == name for on, _ in triggers),
                 written_by_triggers=name in written,
             )

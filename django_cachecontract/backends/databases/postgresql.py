@@ -116,7 +116,7 @@ class PostgreSQL(Dialect):
         return query("SELECT pg_current_xact_id_if_assigned()")[0][0] is not None
 
     def table_facts(self, query: Query, tables: Collection[str]) -> dict[str, TableFacts]:
-        written = tables_written(body for (body,) in query(_TRIGGER_BODIES))
+        written = tables_written((body for (body,) in query(_TRIGGER_BODIES)), "postgresql")
         found = {}
         for row in query(_FACTS, [sorted(ALL_PRIVILEGES), _reachable(query, tables)]):
             table, schema, is_view, behind, is_hidden, row_security, rules, triggers = row[:8]

@@ -6,10 +6,13 @@ import os
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 
+from django.db import OperationalError
 from django.db.transaction import atomic
 
 from ...compat.connections import Connection
+from ...planning.lexer import tokens_of
 from ...planning.tables import table_name
 from .base import LAST_TABLE, Dialect, Location, Query
 from .facts import OUR_TRIGGERS, ColumnFacts, TableFacts, behind_view, tables_written
@@ -23,6 +26,19 @@ def file_identity(path: str) -> str | None:
     except OSError:
         return None
     return f"{file.st_dev}:{file.st_ino}"
+
+
+def _collated(definition: str) -> set[str]:
+    """The columns with a collation other than the default. Only the table's own text says."""
+    if "collate" not in definition.lower():
+        return set()
+    found, column = set(), ""
+    for token, after in pairwise(tokens_of(definition, "sqlite")):
+        if (token.text, token.depth) in (("(", 0), (",", 1)):
+            column = after.name or after.text.strip("'").lower()
+        elif token.text == "COLLATE" and after.name != "binary":
+            found.add(column)
+    return found
 
 
 class SQLite(Dialect):
@@ -58,19 +74,26 @@ class SQLite(Dialect):
         views = {table: sql for kind, _, table, sql in rows if kind == "view"}
         definitions = dict.fromkeys(texts) | views
         triggers = [r[2:] for r in rows if r[0] == "trigger" and not re.match(OUR_TRIGGERS, r[1])]
-        written = tables_written(sql for _, sql in triggers)
+        written = tables_written((sql for _, sql in triggers), "sqlite")
         found = {}
         for table in tables:
             if (name := table_name(table)) not in texts:
                 continue
-            behind = behind_view(name, definitions) if name in views else None
-            collated = any("collate" in texts[each].lower() for each in [name, *(behind or ())])
-            # A view whose table has gone can't be described.
-            is_broken = name in views and not behind
-            columns = [] if is_broken else query(_COLUMNS, [name])
+            behind = behind_view(name, definitions, "sqlite") if name in views else None
+            collated = _collated(texts[name])
+            # A view's columns may come from any of its tables'.
+            is_loose = name in views and any(_collated(texts[t]) for t in [name, *(behind or ())])
+            try:
+                columns = query(_COLUMNS, [name])
+            except OperationalError as error:
+                if self.is_busy(error.__cause__):
+                    raise
+                columns = []  # A view whose table has gone, or a virtual table without its module.
             found[table] = TableFacts(
                 columns={
-                    column.lower(): ColumnFacts(column, kind, collated, bool(generated))
+                    column.lower(): ColumnFacts(
+                        column, kind, is_loose or column.lower() in collated, bool(generated)
+                    )
                     for column, kind, generated in columns
                 },
                 is_view=name in views,

@@ -15,15 +15,19 @@ from ...backends.connection_state import ConnectionState
 from ...capture.delivery import publish
 from ...freshness.database import Database, open_database
 from ...planning.changes import Change
-from .dialect import Dialect, NotATable, Target, Trigger
-from .mariadb import MariaDB
-from .postgresql import PostgreSQL
-from .sqlite import SQLite
+from .base import NotATable, Trigger, TriggeredTable, Triggers
+from .mariadb import MariaDBTriggers
+from .postgresql import PostgreSQLTriggers
+from .sqlite import SQLiteTriggers
 from .targets import declared, targets
 
 logger = logging.getLogger("django_cachecontract")
 
-_DIALECTS: dict[str, type[Dialect]] = {"postgresql": PostgreSQL, "sqlite": SQLite, "mysql": MariaDB}
+_BY_VENDOR: dict[str, type[Triggers]] = {
+    "postgresql": PostgreSQLTriggers,
+    "sqlite": SQLiteTriggers,
+    "mysql": MariaDBTriggers,
+}
 
 
 @dataclass
@@ -54,19 +58,19 @@ def _names(tables: Iterable[str]) -> str:
     return ", ".join(sorted(tables))
 
 
-def _dialect(database: Database, state: ConnectionState) -> Dialect | None:
+def _triggers_of(database: Database, state: ConnectionState) -> Triggers | None:
     """None where there is no outbox to write to."""
     database.refresh(state)
     prefix = database.catalog.prefix
-    return None if prefix is None else _DIALECTS[state.connection.vendor](state, prefix)
+    return None if prefix is None else _BY_VENDOR[state.connection.vendor](state, prefix)
 
 
-def _compare(dialect: Dialect, wanted: Collection[Target]) -> Survey:
-    found, installed = Survey(), dialect.installed()
+def _compare(vendor: Triggers, wanted: Collection[TriggeredTable]) -> Survey:
+    found, installed = Survey(), vendor.installed()
     needed: set[tuple[str, str]] = set()
     for target in wanted:
         try:
-            triggers = list(dialect.triggers(target))
+            triggers = list(vendor.triggers(target))
         except NotATable:
             found.views.append(target.name)
             continue
@@ -79,14 +83,14 @@ def _compare(dialect: Dialect, wanted: Collection[Target]) -> Survey:
     for each in sorted(installed.keys() - needed):
         if each[0] in tables:
             found.outdated.append(each)
-        elif not wanted or dialect.is_visible(each[0]):  # Other schemas have their own turn.
+        elif not wanted or vendor.is_visible(each[0]):  # Other schemas have their own turn.
             found.unneeded.append(each)
     return found
 
 
 def survey(database: Database, state: ConnectionState) -> Survey:
-    dialect = _dialect(database, state)
-    return _compare(dialect, targets(database, state)) if dialect else Survey()
+    vendor = _triggers_of(database, state)
+    return _compare(vendor, targets(database, state)) if vendor else Survey()
 
 
 def install(database: Database, state: ConnectionState, *, keep_unneeded: bool = False) -> Survey:
@@ -99,11 +103,11 @@ def uninstall(database: Database, state: ConnectionState) -> Survey:
 
 
 def _apply(
-    database: Database, state: ConnectionState, wanted: list[Target], keep_unneeded: bool
+    database: Database, state: ConnectionState, wanted: list[TriggeredTable], keep_unneeded: bool
 ) -> Survey:
-    if not (dialect := _dialect(database, state)):
+    if not (vendor := _triggers_of(database, state)):
         return Survey()
-    found = _compare(dialect, wanted)
+    found = _compare(vendor, wanted)
     surplus = found.outdated + ([] if keep_unneeded else found.unneeded)
     if not (found.missing or surplus):
         return found
@@ -114,11 +118,11 @@ def _apply(
         # The new before the old go, so that no write falls between them.
         for triggers in found.missing.values():
             for trigger in triggers:
-                dialect.drop(trigger.table, trigger.name)  # It may be there, but disabled.
-                dialect.create(trigger)
+                vendor.drop(trigger.table, trigger.name)  # It may be there, but disabled.
+                vendor.create(trigger)
         for table, name in surplus:
-            dialect.drop(table, name)
-        dialect.tidy()
+            vendor.drop(table, name)
+        vendor.tidy()
         # Nobody knows what was written while they were missing.
         for table in found.missing:
             publish(state, Change(table, "TRIGGERS"))
@@ -126,17 +130,17 @@ def _apply(
 
 
 def before_migrate(using: str, plan: Any = None, **kwargs: object) -> None:
-    """Keep triggers out of the migrations' way, where they name columns."""
+    """Drop the triggers with the outbox, and keep those that name columns out of the way."""
     database, state = open_database(using)
-    if not plan or state.connection.vendor not in ("sqlite", "mysql"):
+    ours = [(step.name, undone) for step, undone in plan or () if step.app_label == "cachecontract"]
+    names_columns = state.connection.vendor in ("sqlite", "mysql")
+    if not (plan and (names_columns or ("0001_initial", True) in ours)):
         return
-    dialect = _dialect(database, state)
-    if not (dialect and dialect.installed()):
-        return
-    wanted = [replace(target, columns=()) for target in targets(database, state)]
-    if any(migration.app_label == "cachecontract" for migration, _ in plan):
-        wanted = []  # The outbox itself may be rebuilt or dropped.
-    _apply(database, state, wanted, keep_unneeded=False)
+    vendor = _triggers_of(database, state)
+    if vendor and vendor.installed():
+        # A migration of ours may rebuild the outbox, or drop it.
+        wanted = [] if ours else [replace(each, columns=()) for each in targets(database, state)]
+        _apply(database, state, wanted, keep_unneeded=False)
 
 
 def after_migrate(using: str, **kwargs: object) -> None:

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 from ...models.bookkeeping import UNNUMBERED
 from ...planning.dependency_keys import digest_of
-from .dialect import EVENTS, MAX_ROWS, PREFIX, UNNAMED, RowDialect, Target, Trigger
+from .base import EVENTS, MAX_ROWS, PREFIX, UNNAMED, RowTriggers, Trigger, TriggeredTable
 
 # Not RAND(), which has too few states, and which a session can seed.
-_MARK = "-1 - CAST(CONV(LEFT(MD5(UUID()), 15), 16, 10) AS SIGNED)"
+_NEW_ID = "-1 - CAST(CONV(LEFT(MD5(UUID()), 15), 16, 10) AS SIGNED)"
 
-# Past the limit, one table-wide row covers the statement. Each further row gives it a new mark, so
+# Past the limit, one table-wide row covers the statement. Each further row gives it a new id, so
 # that it counts even if an earlier statement wrote it after all.
 _BODY = """BEGIN
 DECLARE new_mark BIGINT DEFAULT {mark};
@@ -32,8 +32,8 @@ SET {state}_mark = new_mark;
 END"""
 
 
-class MariaDB(RowDialect):
-    def triggers(self, target: Target) -> Iterator[Trigger]:
+class MariaDBTriggers(RowTriggers):
+    def triggers(self, target: TriggeredTable) -> Iterator[Trigger]:
         if not (table := self.find(target.db_table)):
             return
         columns = self.columns(table, target)
@@ -44,12 +44,14 @@ class MariaDB(RowDialect):
         for parent in filter(None, map(self.find, target.cascaded_from)):
             yield self._trigger(parent, "DELETE", target, self.table_wide(target), 0)
 
-    def _trigger(self, table: str, event: str, target: Target, payload: str, limit: int) -> Trigger:
+    def _trigger(
+        self, table: str, event: str, target: TriggeredTable, payload: str, limit: int
+    ) -> Trigger:
         body = _BODY.format(
             # Unqualified, so that a copy of the database writes to its own.
             outbox="cachecontract_outbox",
             state=f"@{PREFIX}{digest_of(table, event, target.name, payload).hex()}",
-            mark=_MARK,
+            mark=_NEW_ID,
             limit=limit,
             unnumbered=UNNUMBERED,
             wide=self.table_wide(target),

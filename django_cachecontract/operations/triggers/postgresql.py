@@ -6,20 +6,21 @@ import json
 from collections.abc import Iterator
 
 from ...planning.dependency_keys import digest_of
-from .dialect import (
+from .base import (
     EVENTS,
     MAX_PAYLOAD,
     MAX_ROWS,
     PREFIX,
     UNNAMED,
-    Dialect,
     NotATable,
-    Target,
     Trigger,
+    TriggeredTable,
+    Triggers,
 )
 
 # It runs as its owner, so that a writer needs no rights on the outbox. Its arguments are the
-# table's name, then lists of columns to try: all that are watched, then the tenant's alone.
+# table's name, then lists of columns to try: all that are watched, then the tenant's alone. It
+# leaves out virtual generated columns, which a trigger sees as NULL.
 _FUNCTION = """() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp AS $cachecontract$
 DECLARE
@@ -31,7 +32,7 @@ BEGIN
     SELECT jsonb_agg(lower(attname) ORDER BY attnum),
            string_agg(quote_ident(attname), ', ' ORDER BY attnum)
       INTO names, listed FROM pg_attribute
-      WHERE attrelid = TG_RELID AND NOT attisdropped
+      WHERE attrelid = TG_RELID AND NOT attisdropped AND attgenerated <> 'v'
         AND TG_ARGV[attempt]::jsonb ? lower(attname);
     CONTINUE WHEN names IS NULL;
     source := concat_ws(' UNION ALL ',
@@ -53,7 +54,7 @@ BEGIN
 END $cachecontract$"""
 
 
-class PostgreSQL(Dialect):
+class PostgreSQLTriggers(Triggers):
     @property
     def _function(self) -> tuple[str, str]:
         body = _FUNCTION.format(
@@ -64,7 +65,7 @@ class PostgreSQL(Dialect):
         )
         return f"{self.prefix}{PREFIX}record_{digest_of(body).hex()}", body
 
-    def triggers(self, target: Target) -> Iterator[Trigger]:
+    def triggers(self, target: TriggeredTable) -> Iterator[Trigger]:
         # A statement fires the triggers of the table that it names, which may be a partition.
         family = self.state.query(
             "WITH RECURSIVE family(id) AS (SELECT to_regclass(%s)::oid UNION "

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ...models.bookkeeping import UNNUMBERED
-from .dialect import EVENTS, MAX_ROWS, PREFIX, UNNAMED, RowDialect, Target, Trigger
+from .base import EVENTS, MAX_ROWS, PREFIX, UNNAMED, RowTriggers, Trigger, TriggeredTable
 
-_MARK = "-1 - (random() & 0x3fffffffffffffff)"
+_NEW_ID = "-1 - (random() & 0x3fffffffffffffff)"
 _NOW = "strftime('%Y-%m-%d %H:%M:%f', 'now')"
 
 
-class SQLite(RowDialect):
-    def triggers(self, target: Target) -> Iterator[Trigger]:
+class SQLiteTriggers(RowTriggers):
+    def triggers(self, target: TriggeredTable) -> Iterator[Trigger]:
         if not (table := self.find(target.db_table)):
             return
         columns = self.columns(table, target)
@@ -47,7 +47,9 @@ class SQLite(RowDialect):
             conditions.add(f"EXISTS (SELECT 1 FROM {self.quote(table)} AS other WHERE {where})")
         yield from sorted(conditions)
 
-    def _trigger(self, table: str, event: str, when: str, target: Target, payload: str) -> Trigger:
+    def _trigger(
+        self, table: str, event: str, when: str, target: TriggeredTable, payload: str
+    ) -> Trigger:
         outbox, wide = self.outbox, self.table_wide(target)
         last = f"(SELECT MAX(rowid) FROM {outbox})"
         covering = (
@@ -55,12 +57,12 @@ class SQLite(RowDialect):
             f"AND +batch = {UNNUMBERED}"
         )
         is_bulk = f"(SELECT created FROM {outbox} WHERE rowid = {last} - {MAX_ROWS}) = {_NOW}"
-        # A new mark makes the covering row count even if an earlier statement wrote it after all.
+        # A new id makes the covering row count even if an earlier statement wrote it after all.
         statement = (
             f"CREATE TRIGGER {UNNAMED} {event} ON {self.quote(table)} {when} BEGIN "
-            f"UPDATE {outbox} SET mark = {_MARK} WHERE {covering}; "
+            f"UPDATE {outbox} SET mark = {_NEW_ID} WHERE {covering}; "
             f"INSERT INTO {outbox} (mark, payload) "
-            f"SELECT {_MARK}, CASE WHEN {is_bulk} THEN {wide} ELSE {payload} END "
+            f"SELECT {_NEW_ID}, CASE WHEN {is_bulk} THEN {wide} ELSE {payload} END "
             f"WHERE changes() = 0; END"
         )
         return Trigger(table, (statement,))

@@ -10,7 +10,7 @@ from ...contracts import registry
 from ...freshness.database import Database
 from ...freshness.planned import watch_sources
 from ...planning.tables import table_name, tables
-from .dialect import Target
+from .base import TriggeredTable
 
 
 def declared() -> bool:
@@ -18,7 +18,7 @@ def declared() -> bool:
     return any(watch_sources.values()) or any(contract.outside_writers for contract in contracts)
 
 
-def targets(database: Database, state: ConnectionState) -> list[Target]:
+def targets(database: Database, state: ConnectionState) -> list[TriggeredTable]:
     columns: dict[str, set[str]] = {}
     outside: set[str] = set()
     for contract in registry.contracts().values():
@@ -51,7 +51,9 @@ def targets(database: Database, state: ConnectionState) -> list[Target]:
                 for f in keys
                 if f.related_model and f.related_model._meta.concrete_model is tenants
             }
-            found[meta.db_table] = Target(
+            if tenant_column := registry.tenant_column_of(model):
+                own.add(str(tenant_column.column).lower())
+            found[meta.db_table] = TriggeredTable(
                 meta.db_table,
                 tuple(sorted(columns[name])),
                 tuple(sorted(own & columns[name])),

@@ -21,7 +21,7 @@ EVENTS = {"INSERT": ["NEW"], "UPDATE": ["OLD", "NEW"], "DELETE": ["OLD"]}
 
 
 @dataclass(frozen=True)
-class Target:
+class TriggeredTable:
     """A table that outside writers may change."""
 
     db_table: str
@@ -38,7 +38,7 @@ class Target:
 
 @dataclass(frozen=True)
 class Trigger:
-    #: As ``Dialect.installed`` spells it.
+    #: As ``Triggers.installed`` spells it.
     table: str
     statements: tuple[str, ...]
 
@@ -52,7 +52,7 @@ class NotATable(Exception):
     """A view, which takes no triggers of this kind."""
 
 
-class Dialect:
+class Triggers:
     def __init__(self, state: ConnectionState, prefix: str) -> None:
         self.state, self.connection = state, state.connection
         self.quote = self.connection.ops.quote_name
@@ -60,7 +60,7 @@ class Dialect:
         self.prefix = prefix.replace("%%", "%")
         self.outbox = f"{self.prefix}cachecontract_outbox"
 
-    def triggers(self, target: Target) -> Iterator[Trigger]:
+    def triggers(self, target: TriggeredTable) -> Iterator[Trigger]:
         """None where the table doesn't exist."""
         raise NotImplementedError
 
@@ -89,7 +89,7 @@ class Dialect:
         return "'{}'".format(text.replace("'", "''"))
 
 
-class RowDialect(Dialect):
+class RowTriggers(Triggers):
     """For databases whose triggers fire for each row, and name the columns that they read."""
 
     def find(self, db_table: str) -> str | None:
@@ -101,17 +101,19 @@ class RowDialect(Dialect):
                     return table.name
         return None
 
-    def columns(self, table: str, target: Target) -> list[str]:
+    def columns(self, table: str, target: TriggeredTable) -> list[str]:
         """The target's columns that the table has at the moment."""
         with self.state.untracked(), self.connection.cursor() as cursor:
             cursor.execute(f"SELECT * FROM {self.quote(table)} WHERE 1 = 0")
             present = {column[0].lower() for column in cursor.description}
         return [column for column in target.columns if column in present]
 
-    def table_wide(self, target: Target) -> str:
+    def table_wide(self, target: TriggeredTable) -> str:
         return self.literal(Change(target.name, "OUTSIDE").encode())
 
-    def payload(self, target: Target, columns: list[str], images: list[str], text: str) -> str:
+    def payload(
+        self, target: TriggeredTable, columns: list[str], images: list[str], text: str
+    ) -> str:
         """SQL for a ``Change``. ``text`` is the type that values are cast to."""
         if not columns:
             return self.table_wide(target)
