@@ -29,6 +29,7 @@ class Entry:
         "expires",
         "fresh_as_of",
         "hits",
+        "id",
         "key",
         "label",
         "raw",
@@ -37,7 +38,9 @@ class Entry:
         "size",
     )  # fmt: skip
     label: str
+    #: As its source takes it, and in plain values.
     key: tuple[Any, ...]
+    id: tuple[Any, ...]
     #: What the database returned, or a loader's pickled result.
     raw: Any
     #: Makes the caller's own copy of the value.

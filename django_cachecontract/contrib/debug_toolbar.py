@@ -41,12 +41,12 @@ class CacheContractPanel(Panel):
         # Keys and tenants are left out: the toolbar may store this.
         rows = [
             [
-                read.contract.label,
+                ", ".join(each.label for each in (read.contract, *read.others)),
                 read.contract.owner,
                 ", ".join(f"{count} {outcome}" for outcome, count in read.outcomes.items()),
                 ", ".join(read.reasons),
                 f"{read.age:.3f}",
-                f"{read.contract.max_stale:g}",
+                f"{min(each.max_stale for each in (read.contract, *read.others)):g}",
                 f"{read.seconds * 1000:.2f}",
             ]
             for read in self._reads

@@ -24,10 +24,12 @@ from .. import clock, tallies
 from ..backends.connection_state import ConnectionState
 from ..backends.redis.breaker import RedisUnavailable
 from ..capture.delivery import publish
+from ..compat.interrupts import is_interruption
 from ..conf import on_reset
 from ..context import detached, next_sequence
 from ..contracts import registry
 from ..contracts.contract import Contract
+from ..contracts.queries_contract import QueriesContract
 from ..freshness.catalog import MAX_AGE
 from ..freshness.database import Database, databases
 from ..models.audits import Audit
@@ -61,6 +63,8 @@ class _Tally:
 
 
 def can_audit(contract: Contract) -> bool:
+    if isinstance(contract, QueriesContract):
+        return True  # In process memory only: Redis holds no query's parameters.
     return sampling.can_reload(contract) and not contract.changes_with_time
 
 
@@ -117,7 +121,7 @@ def answer_requests(**kwargs: object) -> None:
         for each in heard
     ):
         return
-    if storage.bookkeeping().is_open:
+    if storage.connection_state().is_open:
         return
     answered.sequence = next_sequence()
     try:
@@ -148,7 +152,11 @@ def _examine(specimens: Iterable[Specimen], deadline: float = float("inf")) -> d
             continue
         try:
             fields = _judge(specimen)
+        except sampling.Gone:
+            continue
         except Exception as error:
+            if is_interruption(error):
+                raise
             # Its message may quote a value.
             logger.warning("%s can't be audited: a load raised %s.", label, type(error).__name__)
             unloadable.add(label)
@@ -168,7 +176,8 @@ def _judge(specimen: Specimen) -> set[str] | None:
     database, source = scoped_cache.bound.database, scoped_cache.bound.source
     if not (specimen.belongs_to(scoped_cache) and specimen.is_served(scoped_cache)):
         return None
-    truth = _load(specimen, scoped_cache, state)
+    if (truth := _load(specimen, scoped_cache, state)) is None:
+        return None
     if not (fields := differences(source, specimen.raw, truth)):
         return fields
 
@@ -180,17 +189,20 @@ def _judge(specimen: Specimen) -> set[str] | None:
     if state.pending or not is_unexplained():
         return None
     clock.sleep(GRACE)
-    if differences(source, truth, _load(specimen, scoped_cache, state)) or not is_unexplained():
+    again = _load(specimen, scoped_cache, state)
+    if again is None or differences(source, truth, again) or not is_unexplained():
         return None
-    name = purge_key(specimen.contract.label, scoped_cache.tenant, specimen.key_id)
-    publish(state, Change.of_keys("REPAIR", name))
+    repair = purge_key(specimen.contract.label, scoped_cache.tenant, specimen.key_id)
+    publish(state, Change.of_keys("REPAIR", repair))
     return fields
 
 
 def _load(specimen: Specimen, scoped_cache: ScopedCache, state: ConnectionState) -> object:
+    """The raw value, or None if it is no longer one that could be cached."""
     with detached(specimen.tenant):
         context = LoadContext(state.connection, scoped_cache.tenant, scoped_cache.vary)
-        return scoped_cache.bound.source.load(context, [specimen.key])[0].raw
+        [loaded] = scoped_cache.bound.source.load(context, [specimen.key])
+    return None if loaded.refusal else loaded.raw
 
 
 def _begin(labels: list[str]) -> dict[str, int]:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from django.db.models import Model, QuerySet
 
+from ..reads.computed import value_in
 from ..reads.instances import Layout
-from ..reads.sources import RowSource, Source
+from ..reads.source import Source
+from ..reads.sources import RowSource
 
 #: In a field's place: rows are missing, extra or out of order; a computed value differs.
 ROWS, VALUE = "(rows)", "(value)"
@@ -18,8 +19,10 @@ ROWS, VALUE = "(rows)", "(value)"
 def differences(source: Source, one: Any, other: Any) -> set[str]:
     if one == other:
         return set()
+    if source.is_transparent:  # A query's columns are known only by their places.
+        return set() if source.same(one, other) else {ROWS}
     if not isinstance(source, RowSource):
-        same = _equal(pickle.loads(one), pickle.loads(other), set())
+        same = _equal(value_in(one), value_in(other), set())
         return set() if same else {VALUE}
     layout = source.layout
     identity = [layout.places[field.attname] for field in layout.model._meta.pk_fields]

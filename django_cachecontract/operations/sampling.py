@@ -14,10 +14,11 @@ from ..context import detached
 from ..contracts import registry
 from ..contracts.contract import Contract
 from ..contracts.model_contract import ModelContract
+from ..contracts.queries_contract import QueriesContract
 from ..freshness.database import Database
 from ..planning.plans import Key
 from ..reads import codec
-from ..reads.reader import reader_for
+from ..reads.reader import reader_for, readers_of
 from ..reads.scoped_cache import ScopedCache
 from . import keyspace
 
@@ -28,6 +29,10 @@ _random = random.Random()
 def can_reload(contract: Contract) -> bool:
     """Whether a tenant and a key are all that a load needs. What it varies by isn't kept."""
     return isinstance(contract, ModelContract) and not contract.vary
+
+
+class Gone(LookupError):
+    """The entry has left memory, or belongs to a schema that the connection isn't in."""
 
 
 @dataclass(frozen=True)
@@ -41,10 +46,19 @@ class Specimen:
 
     @property
     def key_id(self) -> Key:
-        return self.contract.identify((self.key,))[1]
+        found = self.found
+        return found.id if isinstance(found, Entry) else self.contract.identify((self.key,))[1]
 
     def open(self) -> tuple[ScopedCache, ConnectionState]:
         with detached(self.tenant):
+            if isinstance(self.contract, QueriesContract):
+                # There is a reader for each set of tables, and a query names its own database.
+                for reader in readers_of(self.contract.label):
+                    for alias, _ in list(reader.binder.known.copy()):
+                        cache, state = reader.open(alias, self.tenant)
+                        if self.belongs_to(cache):
+                            return cache, state
+                raise Gone
             return reader_for(self.contract).open()
 
     def belongs_to(self, scoped_cache: ScopedCache) -> bool:

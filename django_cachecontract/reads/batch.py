@@ -17,7 +17,7 @@ from .. import clock
 from ..backends.connection_state import ConnectionState, Sight, Stamp
 from ..backends.memory import Entry, memory, size_of
 from ..compat.interrupts import is_interruption
-from ..exceptions import InvalidKey, ListTooLong, TenantRequired, UndeclaredDependency
+from ..exceptions import InvalidKey, ListTooLong, TenantRequired
 from ..planning.dependency_keys import EVERYTHING, purge_key
 from ..planning.plans import Key
 from . import codec
@@ -31,10 +31,7 @@ MAX_SHARED_NEGATIVES = 10_000
 #: In bytes: an entry with its place in a partition, and one dependency key.
 _ENTRY_SIZE, _DEPENDENCY_KEY_SIZE = 900, 56
 #: These are answers or mistakes, not failures that a stale value should hide.
-_NOT_FAILURES = (
-    InvalidKey, ListTooLong, MultipleObjectsReturned, ObjectDoesNotExist, TenantRequired,
-    UndeclaredDependency,
-)  # fmt: skip
+_NOT_FAILURES = InvalidKey, ListTooLong, MultipleObjectsReturned, ObjectDoesNotExist, TenantRequired
 #: Of its own, so that a program's seeded sequence isn't disturbed.
 _random = random.Random()
 
@@ -229,7 +226,7 @@ class BatchRead:
         if unsealed := codec.unseal(self.redis_keys[miss.id], blob):
             dependency_keys, raw, load_seconds = unsealed
             try:
-                entry = self.new_entry(miss.key, raw, dependency_keys, sequence, clock.NEVER)
+                entry = self.new_entry(miss, raw, dependency_keys, sequence, clock.NEVER)
             except Exception as error:  # A loader's result may need another release's classes.
                 if is_interruption(error):
                     raise
@@ -260,7 +257,7 @@ class BatchRead:
                 return  # The reader leaves unanswered keys to the ORM.
             stamp, started = self.moment_of_load()
             synced, fresh_as_of = self.follower.synced, self.follower.fresh_as_of
-            revision, began = bound.catalog.revision, perf_counter()
+            began = perf_counter()
             results = self.ask_source([miss.key for miss in misses])
         except _NOT_FAILURES:
             raise
@@ -278,7 +275,7 @@ class BatchRead:
         self.events["loaded_keys"] += len(misses)
         self.events["load_micros"] += int(seconds * 1e6)
 
-        refusal = refusal or self._refusal_of_load(stamp)
+        refusal = refusal or self._refusal_of_load(stamp, started)
         sequence, position = stamp or (0, None)
         for miss, loaded in zip(misses, results, strict=True):
             depends_on = self.dependency_keys_of(miss.key, miss.id)
@@ -287,15 +284,13 @@ class BatchRead:
             reason = refusal or loaded.refusal
             if state.dependency_keys and not state.dependency_keys.isdisjoint(depends_on):
                 reason = Reason.OWN_WRITE
-            elif loaded.watches and not reason:
-                # They must have been listed before the load, and not while it ran.
-                is_listed = bound.database.is_watching(loaded.watches)
-                if not is_listed or bound.catalog.revision != revision:
-                    reason = Reason.NOT_LISTED_YET
+            elif not reason and loaded.watches:
+                is_listed = bound.database.is_watching(loaded.watches, since=started)
+                reason = None if is_listed else Reason.NOT_LISTED_YET
             # Before the entry is sized, since pickling makes non-ASCII text hold more memory.
             origin = (self.cache.tenant, miss.key) if bound.contract.may_store_keys else None
             body = b"" if reason else codec.serialise(loaded.raw, seconds, origin)
-            entry = self.new_entry(miss.key, loaded.raw, depends_on, sequence, started)
+            entry = self.new_entry(miss, loaded.raw, depends_on, sequence, started)
             # Jittered downwards only, since ``ttl`` is a bound too.
             lifetime = self._ttl_of(entry) * (1 - 0.1 * _random.random())
             _set_expiry(entry, min(started + lifetime, loaded.expires), seconds)
@@ -319,7 +314,7 @@ class BatchRead:
         """A stamp and a time, such that the next statement sees every commit before them."""
         state = self.state
         stamp, now, began = self.follower.stamp, clock.now(), state.began
-        if began is None or self.bound.database.is_sandbox:  # Nobody else writes to a sandbox.
+        if began is None or self.bound.database.is_private:  # Nobody else writes to it.
             return stamp, now
         if began.stamp != stamp and state.sight() is Sight.LATEST:
             return stamp, now
@@ -328,16 +323,18 @@ class BatchRead:
     def may_hold_unseen_writes(self) -> bool:
         """Whether a trigger or a procedure may have changed the rows, in this very transaction."""
         state, bound = self.state, self.bound
-        if not (bound.terms.outside_writers and state.is_open) or bound.database.is_sandbox:
+        if not (bound.terms.outside_writers and state.is_open) or bound.database.is_private:
             return False
         written = state.dialect.has_written(state.query)
         return bool(state.pending) if written is None else written
 
-    def _refusal_of_load(self, stamp: Stamp | None) -> Reason | None:
+    def _refusal_of_load(self, stamp: Stamp | None, started: float) -> Reason | None:
         if self.is_unproven:
             return Reason.UNPROVEN
         if stamp is None or self.bound.database.follower is not self.follower:
             return Reason.OLD_SNAPSHOT
+        if self.state.began and not self.bound.database.is_watching(self.bound.watches, started):
+            return Reason.OLD_SNAPSHOT  # It is from before writers reported on these tables.
         return Reason.OWN_WRITE if self.may_hold_unseen_writes() else None
 
     def _keep(self, key_id: Key, entry: Entry, body: bytes, position: bytes | None) -> None:
@@ -365,19 +362,20 @@ class BatchRead:
     # Entries
 
     def new_entry(
-        self, key: Key, raw: Any, depends_on: Sequence[bytes], sequence: int, fresh_as_of: float
+        self, miss: Miss, raw: Any, depends_on: Sequence[bytes], sequence: int, fresh_as_of: float
     ) -> Entry:
         """An entry that lacks only its lifetime."""
         entry, source = Entry(), self.bound.source
         copy = source.prepare(raw)
-        entry.label, entry.key, entry.raw, entry.hits = self.bound.contract.label, key, raw, 0
+        entry.label, entry.key, entry.id = self.bound.contract.label, miss.key, miss.id
+        entry.raw, entry.hits = raw, 0
         entry.copy, entry.absent = copy or _nothing, copy is None
         entry.dependency_keys = tuple(depends_on)
         entry.sequence, entry.fresh_as_of = sequence, fresh_as_of
         entry.size = (
             _ENTRY_SIZE
             + len(depends_on) * _DEPENDENCY_KEY_SIZE
-            + size_of(key + self.cache.vary)
+            + size_of(miss.key + self.cache.vary)
             + size_of(raw)
             + source.prepared_bytes(raw, entry.copy)
         )

@@ -10,17 +10,19 @@ from queue import SimpleQueue
 
 from cachebox import LRUCache
 from django import db
+from django.apps import apps
 from django.db import DEFAULT_DB_ALIAS, connections, router
 
 from .. import clock, tallies
 from ..backends.connection_state import ConnectionState
+from ..backends.databases.facts import TableFacts
 from ..conf import config
 from ..contracts.contract import Contract
 from ..freshness.catalog import MAX_AGE
 from ..freshness.database import Database
-from ..planning.dependency_keys import EVERYTHING, canonical, purge_key
+from ..planning.dependency_keys import EVERYTHING, purge_key
 from ..planning.plans import Plan
-from ..planning.tables import tables as known_tables
+from ..planning.watches import Watch
 from . import codec, switches
 from .outcomes import Reason
 from .source import Source
@@ -30,7 +32,9 @@ logger = logging.getLogger("django_cachecontract")
 _ADVICE: dict[Reason | None, str] = {
     Reason.ROW_SECURITY: "It reads a table with row-level security. If its tenant and vary cover "
     "all that the policies depend on, set approved_by.",
-    Reason.VIEW: "It reads a database view. Name the models behind the view in depends.",
+    Reason.VIEW: "It reads a database view. Name all the models behind the view in depends.",
+    Reason.COLLATION: "The database ignores case or accents in one of its keys, and the model "
+    "doesn't say so. Set db_collation on that field.",
 }
 
 
@@ -120,22 +124,15 @@ class BoundContract:
     ) -> None:
         self.binder, self.contracts, self.terms = binder, binder.contracts, binder.terms
         self.source, self.workload, self.database = source, workload, database
+        self.watches = watches = frozenset().union(*(plan.watches for plan in plans))
+        self._tables = _facts(database, state, watches, previous)
         self.catalog = catalog = database.catalog
         self.revision, self.follower = catalog.revision, database.follower
         self.plan: Plan = source.plan
         self.contract = contract = self.contracts[0]
         self.counts = tallies.of(contract.label)
         self.schema = state.schema
-        watches = frozenset().union(*(plan.watches for plan in plans))
-        self._schemas: tuple[list[str], bool] | None = None
-        self._has_blind_view = False
-        if previous and previous.follower is self.follower:
-            self._schemas, self._has_blind_view = previous._schemas, previous._has_blind_view
-        if self._schemas is None and database.identity:
-            tables = {watch.table for watch in watches}
-            self._has_blind_view = not contract.depends and _has_view(state, tables)
-            self._schemas = state.dialect.describe(state.query, tables)
-        schemas, row_security = self._schemas or ([], False)
+        schemas = [facts.schema for _, facts in sorted(self._tables.items()) if facts.schema]
         home = (catalog.prefix or "").removesuffix(".")
         #: Whether the data is a tenant's by the schema that it is in.
         self.per_schema = bool(self.schema) and (not schemas or any(s != home for s in schemas))
@@ -152,20 +149,34 @@ class BoundContract:
         self.purge_keys = lru_cache(maxsize=1_024)(self._purge_keys)
 
         #: Why nothing can be cached here, if so.
-        self.refusal: Reason | None = None
-        if database.identity is None:
-            self.refusal = Reason.NO_OUTBOX
-        elif self.schema is None:
-            self.refusal = Reason.UNKNOWN_SCHEMA
-        elif row_security and (source.is_transparent or not contract.approved_by):
-            self.refusal = Reason.ROW_SECURITY
-        elif self._has_blind_view:
-            self.refusal = Reason.VIEW
-        elif not (database.is_sandbox or watches <= catalog.active):
-            self.refusal = Reason.NOT_LISTED_YET
+        self.refusal = self._find_refusal(watches)
         is_news = not (previous and previous.refusal is self.refusal)
         if self.refusal in _ADVICE and is_news and not source.is_transparent:
             logger.warning("%s isn't cached. %s", contract.label, _ADVICE[self.refusal])
+
+    def _find_refusal(self, watches: frozenset[Watch]) -> Reason | None:
+        if self.database.identity is None:
+            return Reason.NO_OUTBOX
+        if self.schema is None:
+            return Reason.UNKNOWN_SCHEMA
+        # Somebody may have vouched for a contract's reads, but not for whichever query comes.
+        is_declared = not self.source.is_transparent
+        for facts in self._tables.values():
+            if facts.row_security and not (is_declared and self.contract.approved_by):
+                return Reason.ROW_SECURITY
+            if facts.is_view and not (is_declared and self._watches_all_behind(facts, watches)):
+                return Reason.VIEW
+        for watch in watches if is_declared else ():  # A query's source judges its own keys.
+            columns = self._tables.get(watch.table, TableFacts()).columns
+            # A write under one spelling of a key wouldn't reach the entry of another.
+            if any(name in columns and columns[name].merges_spellings for name in watch.columns):
+                return Reason.COLLATION
+        return None if self.database.is_watching(watches) else Reason.NOT_LISTED_YET
+
+    def _watches_all_behind(self, view: TableFacts, watches: frozenset[Watch]) -> bool:
+        if view.view_tables is None:
+            return bool(self.contract.depends)  # The catalog can't tell, so we take its word.
+        return view.view_tables <= {watch.table for watch in watches}
 
     @property
     def is_outdated(self) -> bool:
@@ -184,34 +195,35 @@ class BoundContract:
             found += [purge_key(contract.label), purge_key(contract.label, tenant)]
         return tuple(dict.fromkeys(found))
 
-    def tenant_keys(self, tenant: object, parameter: object) -> tuple[list[bytes], list[bytes]]:
-        watched = []
-        for pinned in self.plan.dependencies.pinned:
-            watched.append(pinned.watch.key())
-            if pinned.parameters[:1] == (0,):
-                watched.append(pinned.watch.key([canonical(parameter)]))
-        return list(self.purge_keys(tenant)), watched
-
 
 def _is_one_of_several(contract: Contract, alias: str) -> bool:
     """Whether a router might send the same read to another database, other than a replica."""
     if alias != DEFAULT_DB_ALIAS:
         return True  # The others may not have been added to the settings yet.
-    model = contract.routed_by
-    if not (model and router.routers):
+    if not router.routers:
         return False
+    # What is computed may read any model.
+    models = apps.get_models() if contract.is_computed or not contract.model else [contract.model]
     return any(
         other != alias
         and not given.get("TEST", {}).get("MIRROR")
-        and router.allow_migrate_model(other, model)
+        and any(router.allow_migrate_model(other, model) for model in models)
         for other, given in connections.settings.items()
     )
 
 
-def _has_view(state: ConnectionState, tables: set[str]) -> bool:
-    known = known_tables()
-    if all(known[table].managed for table in tables & known.keys()):
-        return False
-    with state.untracked(), state.connection.cursor() as cursor:
-        listed = state.connection.introspection.get_table_list(cursor)
-    return any(each.type == "v" and each.name.lower() in tables for each in listed)
+def _facts(
+    database: Database,
+    state: ConnectionState,
+    watches: frozenset[Watch],
+    previous: BoundContract | None,
+) -> dict[str, TableFacts]:
+    """What the database says of the watched tables."""
+    if database.identity is None:
+        return {}
+    try:
+        return database.tables(state, {watch.table for watch in watches})
+    except db.Error:
+        if previous is None or previous.follower is not database.follower:
+            raise
+        return previous._tables  # The database is down, and memory may still serve.

@@ -27,6 +27,7 @@ from ..planning.dependency_keys import canonical
 from ..planning.plans import QueryPlan
 from .batch import BatchRead, Miss
 from .outcomes import Outcome
+from .sources import RowSource
 
 logger = logging.getLogger("django_cachecontract")
 
@@ -120,14 +121,14 @@ def deny_absent(batch: BatchRead, misses: list[Miss]) -> list[Miss]:
     found = filters.built.get(_whose(batch))
     if found is None or not batch.prove():
         return misses
-    for key, key_id, _, _ in misses:
-        parameters = batch.bound.plan.parameters(context.connection, context.tenant, key)
+    for miss in misses:
+        parameters = batch.bound.plan.parameters(context.connection, context.tenant, miss.key)
         if _digest(parameters[1:]) in found.digests:
             continue
-        depends_on = batch.dependency_keys_of(key, key_id)
-        entry = batch.new_entry(key, (), depends_on, found.sequence, clock.NEVER)
+        depends_on = batch.dependency_keys_of(miss.key, miss.id)
+        entry = batch.new_entry(miss, (), depends_on, found.sequence, clock.NEVER)
         entry.refresh_at = entry.expires = found.expires
-        if batch.serve(key_id, entry, Outcome.PROCESS):
+        if batch.serve(miss.id, entry, Outcome.PROCESS):
             batch.events["filtered"] += 1
         else:
             filters.demand(_whose(batch)).unanswered += 1
@@ -141,7 +142,7 @@ def note_absent(batch: BatchRead) -> None:
     # Where two spellings are one key, or a join decides, a key's dependency keys prove nothing.
     if not (count and isinstance(plan, QueryPlan) and plan.keys_have_one_spelling):
         return
-    if any(not link.only_selected for link in plan.dependencies.linked):
+    if plan.joins_can_hide_rows or not isinstance(batch.bound.source, RowSource):
         return
     filters = _filters_of(batch)
     demand = filters.demand(whose)

@@ -21,15 +21,14 @@ from ..contracts.contract import Contract
 from ..contracts.model_contract import ModelContract
 from ..exceptions import InvalidContract, InvalidKey, TenantRequired
 from ..freshness.database import Database
-from ..planning.plans import Key, Plan, QueryPlan
+from ..planning.plans import Key, Plan
 from . import lookup, vary
 from .bound_contract import Binder, BoundContract
-from .computed import ValueSource
+from .computed import source_for
 from .events import Witness, listeners
 from .outcomes import Outcome, Reason, refusal_after
 from .scoped_cache import CHUNK, KeyAndId, ScopedCache
 from .source import LoadContext, Source, computing
-from .sources import RowSource
 
 Value = TypeVar("Value")
 MAX_KEYS = 1_000_000
@@ -128,9 +127,11 @@ class Reader(Generic[Value]):
         answers = lookup.read(*self.open(), identified, refresh_within=within)
         return sum(answer.outcome is Outcome.MISS for answer in answers.values())
 
-    def open(self) -> tuple[ScopedCache, ConnectionState]:
-        """The current scope's cache for the current tenant, on this thread's connection."""
-        cache = self._cache(True, None, None)
+    def open(
+        self, alias: str | None = None, tenant: object = None
+    ) -> tuple[ScopedCache, ConnectionState]:
+        """The current scope's cache and this thread's connection. The rest is as in ``read()``."""
+        cache = self._cache(True, alias, tenant)
         assert cache
         return self._connect(cache)
 
@@ -138,8 +139,7 @@ class Reader(Generic[Value]):
         return database.plan(contract, state)
 
     def new_source(self, plan: Plan, alias: str) -> Source:
-        assert isinstance(plan, QueryPlan)
-        return ValueSource(plan, alias) if plan.contract.loader else RowSource(plan, alias)
+        return source_for(plan, alias)
 
     def note(
         self, key: Key, outcome: Outcome, reason: Reason | None, given: Any, previous: Entry | None

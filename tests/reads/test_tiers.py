@@ -17,7 +17,7 @@ from freezegun import freeze_time
 from django_cachecontract import InvalidKey, TenantRequired, bypass, clock, scope, tallies, tenant
 from django_cachecontract.backends.memory import memory
 from django_cachecontract.backends.redis.connection import RedisConnection
-from django_cachecontract.exceptions import ListTooLong, UndeclaredDependency
+from django_cachecontract.exceptions import ListTooLong
 from django_cachecontract.reads import batch, reader, sources
 from testproject.shop.models import Product, Review
 from tests.app.models.catalog import Greeting, Item, ItemProxy, Pair, role
@@ -307,8 +307,7 @@ def test_managers_that_filter_by_the_moment(stack):
         assert Item.cached.on_sale.get(a.item) == a.item
         assert Item.cached.on_sale.contract.ttl == 300
         with mock.patch.object(type(Item.visible), "wanted", {"name": "other"}):
-            with pytest.raises(UndeclaredDependency, match="on_sale names a manager"):
-                Item.cached.on_sale.get(a.items[1])
+            assert Item.cached.on_sale.get_many(a.items[1:]) == {}
 
 
 @pytest.mark.stacks("postgres-redis")
