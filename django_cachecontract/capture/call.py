@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import operator
 import re
+from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from django import db
@@ -83,12 +85,19 @@ class Call:
         try:
             self._send()
         finally:
-            self.stop_intercepting()
+            self._stop_intercepting()
         if outcome is False:
             self._finish_on_sqlite()
         return outcome
 
-    def stop_intercepting(self) -> None:
+    def abandon(self) -> None:
+        """After an exception, leave the caller's cursor fit for its next statement."""
+        self._stop_intercepting()
+        if self.state.connection.vendor == "sqlite":  # Unread rows would block every commit.
+            with suppress(self.state.connection.Database.Error):
+                deque(restore_cursor(self._context["cursor"]), maxlen=0)
+
+    def _stop_intercepting(self) -> None:
         if isinstance(self._context["cursor"].cursor, Interceptor):
             restore_cursor(self._context["cursor"])
 

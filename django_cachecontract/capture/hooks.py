@@ -10,6 +10,7 @@ import logging
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from django import db
@@ -84,9 +85,15 @@ class Hooks:
         # A generator of parameters, or a function that SQLite calls, can run statements too.
         is_nested = state.control is Control.OURS
         try:
-            self._run(call, statement, text)
-            self._settle()
-        except BaseException as error:
+            try:
+                self._run(call, statement, text)
+                self._settle()
+            except db.Error as error:
+                self._recover(call, statement, text, error, is_nested=is_nested)
+                raise
+        except db.Error:
+            raise
+        except BaseException as error:  # This one may have interrupted the other's recovery.
             self._recover(call, statement, text, error, is_nested=is_nested)
             raise
         return call.result
@@ -193,7 +200,7 @@ class Hooks:
     ) -> None:
         """The statement or our work around it raised, and it may or may not have taken effect."""
         state = self.state
-        call.stop_intercepting()
+        call.abandon()
         if state.control is Control.OURS and not is_nested:
             is_committing = call.has_run and not call.unrecorded
             is_undone = isinstance(error, db.IntegrityError) or (
@@ -344,7 +351,7 @@ class Hooks:
     ) -> None:
         try:
             if not autocommit:
-                return change(autocommit, *args, **kwargs)
+                return self._turn_autocommit_off(partial(change, autocommit, *args, **kwargs))
             change(autocommit, *args, **kwargs)
             return self._autocommit_is_on()
         except BaseException as error:
@@ -353,6 +360,16 @@ class Hooks:
                 if not self.connection.autocommit:
                     change(autocommit, *args, **kwargs)
                 self._autocommit_is_on()
+            raise
+
+    def _turn_autocommit_off(self, change: Callable[[], None]) -> None:
+        was_open = self.state.is_open
+        try:
+            return change()
+        except BaseException:
+            # On SQLite this sends BEGIN through our hook, and no atomic() block would end that.
+            if self.state.is_open and self.connection.autocommit and not was_open:
+                self.state.abandon_own()
             raise
 
     def _autocommit_is_on(self) -> None:

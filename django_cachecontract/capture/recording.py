@@ -26,6 +26,7 @@ MAX_ROWS_PER_TRANSACTION = 5_000
 
 def run_write(call: Call, database: Database, statement: Write) -> None:
     state, catalog = call.state, database.catalog
+    database.plans.prepare_write(state, statement.table)
     is_in_view = statement.table in catalog.watches or statement.verb == "DELETE"
     can_record = _prepare(state, database, statement.target if is_in_view else None)
     watches, facts = catalog.watches, None

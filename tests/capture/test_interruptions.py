@@ -1,0 +1,98 @@
+"""An exception at any line of the write path harms neither that write's record nor the next."""
+
+from contextlib import suppress
+from itertools import count
+
+import pytest
+from django.db import IntegrityError, connection, transaction
+
+from django_cachecontract import scope, tenant
+from django_cachecontract.backends.connection_state import ConnectionState
+from tests.app.models.faults import Ticket
+from tests.faults.tools import new_ticket
+from tests.harness.interrupts import SoftTimeLimit, Timeout, at_every_line
+
+WRITE_PATH = ("capture/", "backends/connection_state", "backends/transaction", "compat/conn")
+
+
+def update(ticket, lane):
+    Ticket.objects.filter(pk=ticket.pk).update(lane=lane)
+
+
+def in_a_transaction(ticket, lane):
+    with transaction.atomic():
+        update(ticket, lane)
+
+
+def caught_and_committed(ticket, lane):
+    """The application may carry on with its transaction after a timeout."""
+    with transaction.atomic():
+        try:
+            update(ticket, lane)
+        except Timeout as error:
+            caught = error
+        else:
+            return
+    raise caught
+
+
+def raw(ticket, lane):
+    connection.cursor().execute("update app_ticket set lane = %s where id = %s", [lane, ticket.pk])
+
+
+def refused(ticket, lane):
+    with suppress(IntegrityError):
+        Ticket.objects.create(pk=ticket.pk, shop_id=ticket.shop_id)
+
+
+def rolled_back(ticket, lane):
+    with suppress(ZeroDivisionError), transaction.atomic():
+        update(ticket, lane)
+        raise ZeroDivisionError
+
+
+def check_every_line(stack, write, error):
+    ticket, onlooker, lanes = new_ticket(), stack.raw_connection().cursor(), count(1)
+
+    def committed():
+        onlooker.execute("SELECT lane, (SELECT COUNT(*) FROM cachecontract_outbox) FROM app_ticket")
+        return onlooker.fetchall()[0]
+
+    def cached():
+        with tenant(ticket.shop_id):
+            return Ticket.cached.patient.get(ticket.pk).lane
+
+    write(ticket, next(lanes))  # What only a process's first write runs needs no connection.
+    for interruption in at_every_line(error, within=WRITE_PATH):
+        with scope():
+            lane, rows = committed()
+            assert cached() == lane
+            with interruption:
+                write(ticket, next(lanes))
+            assert interruption.escaped == bool(interruption.place), interruption
+
+            state = ConnectionState.of(connection)
+            assert not (state.internal or state.is_open or state.pending), interruption
+            new_lane, new_rows = committed()
+            assert new_lane == lane or new_rows > rows, interruption
+            assert cached() == new_lane, interruption
+
+            update(ticket, lane := next(lanes))
+            assert committed() == (lane, new_rows + 1), interruption
+
+
+@pytest.mark.stacks("sqlite-embedded", "postgres-embedded", "mariadb-embedded")
+@pytest.mark.parametrize("write", [update, caught_and_committed])
+def test_a_timeout_at_every_line(stack, write):
+    check_every_line(stack, write, Timeout)
+
+
+@pytest.mark.stacks("sqlite-embedded")
+@pytest.mark.parametrize("write", [raw, refused, rolled_back])
+def test_a_timeout_at_every_line_of_rarer_writes(stack, write):
+    check_every_line(stack, write, Timeout)
+
+
+@pytest.mark.stacks("postgres-redis")
+def test_a_soft_time_limit_at_every_line_is_never_swallowed(stack):
+    check_every_line(stack, in_a_transaction, SoftTimeLimit)
