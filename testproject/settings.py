@@ -21,6 +21,7 @@ INSTALLED_APPS = [
     "django.contrib.staticfiles",
     "django_cachecontract",
     "testproject.benchmark",
+    "testproject.search",
     "testproject.shop",
     "testproject.soak",
 ]
@@ -36,7 +37,18 @@ MIDDLEWARE = [
     "django_cachecontract.middleware.CacheContractMiddleware",
 ]
 
-CACHECONTRACT = {"TENANT_RESOLVER": "testproject.shop.tenancy.from_request"}
+CACHECONTRACT = {
+    "TENANT_RESOLVER": "testproject.shop.tenancy.from_request",
+    # With check_every, a process asks for others' changes once a second and not once a page.
+    "DEFAULTS": {"owner": "web", "max_stale": 5, "check_every": 1},
+    # For the pages in plain ORM code.
+    "QUERIES": {
+        "search.*": {},
+        "shop.Product": {},
+        "shop.Review": {},
+        "shop.Shop": {},
+    },
+}
 
 if DATABASE_URL := os.environ.get("DATABASE_URL"):
     DATABASES = {"default": dj_database_url.parse(DATABASE_URL)}
@@ -46,7 +58,10 @@ else:
     }
 if DATABASES["default"]["ENGINE"] == "django.db.backends.sqlite3":
     # Checkout reads and then writes. If it took the lock late, two at once would fail, not queue.
-    DATABASES["default"].setdefault("OPTIONS", {}).setdefault("transaction_mode", "IMMEDIATE")
+    OPTIONS = DATABASES["default"].setdefault("OPTIONS", {})
+    OPTIONS.setdefault("transaction_mode", "IMMEDIATE")
+    # Every product page counts a view, and shouldn't wait for the disk to do so.
+    OPTIONS.setdefault("init_command", "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")
 
 if REDIS_URL := os.environ.get("REDIS_URL"):
     CACHES = {"default": {"BACKEND": "django_redis.cache.RedisCache", "LOCATION": REDIS_URL}}

@@ -9,7 +9,9 @@ from tests.harness.inheritance import inherited_settings
 # Django's own driver, mysqlclient, needs C headers to install.
 pymysql.install_as_MySQLdb()
 
-INSTALLED_APPS = [*INSTALLED_APPS, "tests.app"]
+# The demo's subscriber, cached queries and check_every would change what every other test sees.
+INSTALLED_APPS = [*(app for app in INSTALLED_APPS if app != "testproject.search"), "tests.app"]
+CACHECONTRACT = {"TENANT_RESOLVER": "testproject.shop.tenancy.from_request"}
 ALLOWED_HOSTS = ["*"]
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
 

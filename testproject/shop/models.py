@@ -6,7 +6,7 @@ from django.core.validators import MaxValueValidator, MinValueValidator
 from django.db import models
 from django.db.models import Avg, Count, Q
 
-from django_cachecontract import SHARED, CachedList, CachedRow, CachedValue
+from django_cachecontract import SHARED, BufferedCounter, CachedList, CachedRow, CachedValue
 
 
 class Shop(models.Model):
@@ -77,16 +77,29 @@ class Product(models.Model):
     active = models.BooleanField(default=True)
     featured = models.BooleanField(default=False)
     attributes = models.JSONField(default=dict, blank=True)
+    views = models.PositiveBigIntegerField(default=0, db_default=0, editable=False)
     updated_at = models.DateTimeField(auto_now=True)
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["shop", "sku"], name="product_sku")]
+        # The others defer views, so that counting one doesn't evict them.
         cache_contracts = [
-            CachedRow(name="by_id", key=["pk"], tenant="shop", owner="catalog", max_stale=5),
+            BufferedCounter(
+                name="views", field="views", tenant="shop", owner="growth", max_stale=10
+            ),
+            CachedRow(
+                name="by_id",
+                key=["pk"],
+                defer=["views"],
+                tenant="shop",
+                owner="catalog",
+                max_stale=5,
+            ),
             CachedRow(
                 name="by_sku",
                 key=["sku"],
                 select_related=["category"],
+                defer=["views"],
                 tenant="shop",
                 owner="catalog",
                 max_stale=5,
@@ -98,6 +111,7 @@ class Product(models.Model):
                 condition=Q(active=True),
                 order_by=["name"],
                 limit=50,
+                defer=["views"],
                 tenant="shop",
                 owner="catalog",
                 max_stale=10,
@@ -109,6 +123,7 @@ class Product(models.Model):
                 condition=Q(active=True, featured=True),
                 order_by=["name"],
                 limit=8,
+                defer=["views"],
                 tenant="shop",
                 owner="marketing",
                 max_stale=30,

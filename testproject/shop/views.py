@@ -35,21 +35,22 @@ def directory(request):
 @edge_cache(tenant_in="path")
 @shop_view
 def home(request):
-    return _page(request, "home", products=Product.cached.featured.get())
+    return _page(request, "home")
 
 
 @edge_cache(tenant_in="path")
 @shop_view
 def category(request, slug):
     category = get_or_404(Category.cached.by_slug, slug)
-    products = Product.cached.in_category.get(category)
-    return _page(request, "category", category=category, products=products)
+    return _page(request, "category", category=category)
 
 
 # Private: its forms hold a CSRF token.
 @shop_view
 def product(request, sku):
-    return _product_page(request, _on_sale(sku))
+    product = _on_sale(sku)
+    Product.cached.views.add(product.pk)
+    return _product_page(request, product)
 
 
 @require_POST
@@ -95,7 +96,6 @@ def _on_sale(sku):
 
 
 def _product_page(request, product, rejected=None):
-    neighbours = Product.cached.in_category.get(product.category_id)
     return _page(
         request,
         "product",
@@ -104,12 +104,10 @@ def _product_page(request, product, rejected=None):
         attempt=uuid4(),
         product=product,
         coupon=checkout.find_coupon(request.GET.get("coupon", "")),
-        rating=Review.cached.rating.get(product),
-        reviews=Review.cached.newest.get(product),
-        products=[other for other in neighbours if other != product][:4],
+        views=Product.cached.views.get(product.pk),
     )
 
 
 def _page(request, template, status=200, **context):
-    context |= {"shop": request.shop, "menu": Category.cached.menu.get()}
+    context |= {"shop": request.shop}
     return render(request, f"shop/{template}.html", context, status=status)

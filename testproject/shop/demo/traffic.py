@@ -4,6 +4,7 @@ import random
 from decimal import Decimal
 from uuid import uuid4
 
+from django.apps import apps
 from django.core.management import CommandError
 from django.db.models import F
 from django.test import Client
@@ -37,6 +38,7 @@ class Traffic:
                 reverse("shop:category", args=[product.shop.slug, product.category.slug]): 4,
                 reverse("shop:home", args=[product.shop.slug]): 2,
                 reverse("shop:directory"): 1,
+                **_plain_orm_pages(product),
             }
             pages += self.rng.choices(list(weights), list(weights.values()))
         return pages
@@ -77,6 +79,13 @@ class Traffic:
 
 def _url(name: str, product: Product) -> str:
     return reverse(f"shop:{name}", args=[product.shop.slug, product.sku])
+
+
+def _plain_orm_pages(product: Product) -> dict[str, int]:
+    if not apps.is_installed("testproject.search"):
+        return {}
+    search, word = reverse("search:results", args=[product.shop.slug]), product.name.split()[-1]
+    return {f"{search}?q={word}": 2, reverse("search:reviews", args=[product.shop.slug]): 2}
 
 
 def _expect(status, response):

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 from django.db import connections
 
+from django_cachecontract import tasks
 from django_cachecontract.operations import audit
 from testproject.shop.demo.traffic import Traffic
 from testproject.shop.models import Shop
@@ -40,7 +41,8 @@ def _keep_visiting(stop: threading.Event) -> None:
         try:
             traffic = traffic or Traffic(list(Shop.objects.all()), seed=None)
             _visit(traffic, crowd=1 + 0.6 * math.sin(now / TIDE * math.tau))
-            if now >= next_audit:  # What Celery beat would do.
+            tasks.publish_events()  # This and the audit are what Celery beat would do.
+            if now >= next_audit:
                 next_audit = now + AUDIT_INTERVAL
                 audit.run()
         except Exception as error:

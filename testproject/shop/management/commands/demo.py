@@ -47,6 +47,7 @@ class Command(BaseCommand):
         traffic = Traffic(seed())
         # A new contract serves from cache only once every writer has had time to learn of it.
         time.sleep(LISTING_DELAY)
+        call_command("cachecontract", "publish", verbosity=0)  # Builds the search index.
 
         measurement = Measurement()
         measurement.play(traffic, pages)

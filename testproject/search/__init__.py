@@ -1,0 +1,1 @@
+"""Pages in plain ORM code, which QUERIES caches, and an index that a subscriber keeps current."""
