@@ -3,9 +3,11 @@
 import os
 import re
 import socket
+import sqlite3
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from decimal import Decimal
 from urllib.parse import urlencode
 from urllib.request import HTTPCookieProcessor, ProxyHandler, build_opener
@@ -17,7 +19,7 @@ from django.test import Client
 
 from django_cachecontract import tenant
 from testproject.shop.models import Category, Order, Product, Review
-from tests.harness import ROOT, Server, loads
+from tests.harness import ROOT, Server, loads, wait_until
 from tests.harness.factories import CouponFactory, ProductFactory, ReviewFactory, ShopFactory
 
 DEMO = [sys.executable, ROOT / "manage.py", "demo", "--pages", "300"]
@@ -45,11 +47,12 @@ def check_report(done):
     saved, uncached = figures(r"Queries saved +(\S+) of (\S+)")
     loaded, bookkeeping = figures(r"ran (\S+) loads and (\S+) bookkeeping")
     assert 50 < rate < 100
-    assert uncached == reads
-    assert loaded == pytest.approx(reads * (100 - rate) / 100, abs=2)
+    # A fragment is a read that is no query: its hit spares several, and its miss loads nothing.
+    assert 0 < loaded <= reads * (100 - rate) / 100 + 2 < uncached
     assert saved == uncached - loaded - bookkeeping
     assert re.search(r"Speed-up +\d+\.\d+x", done.stdout)
-    return bookkeeping
+    assert bookkeeping > 0
+    return figures(r"counted (\S+) product views")[0]
 
 
 class ServedDemo(Server):
@@ -66,11 +69,16 @@ class ServedDemo(Server):
 
 
 def test_the_demo_needs_no_server_and_runs_twice(tmp_path):
+    views, url = 0, f"sqlite:///{tmp_path}/db"
     for _ in range(2):
-        done = run_demo("--no-serve", DATABASE_URL=f"sqlite:///{tmp_path}/db")
-        # Embedded mode asks the database once a request, and the report must own up to that.
-        assert check_report(done) >= 300
+        done = run_demo("--no-serve", DATABASE_URL=url)
+        views += check_report(done)
         assert "SQLite, in embedded mode" in done.stdout
+    drain = [*DEMO[:2], "cachecontract", "drain"]
+    subprocess.run(drain, env=environment(DATABASE_URL=url), check=True)
+    with closing(sqlite3.connect(tmp_path / "db")) as database:
+        [(stored,)] = database.execute("SELECT SUM(views) FROM shop_product")
+    assert 0 < 2 * views <= stored <= 2 * (views + 25)  # Each run warms up with 25 pages.
 
 
 def test_the_demo_runs_on_postgresql_and_redis(postgres, redis_server):
@@ -100,6 +108,15 @@ def test_the_served_demo_opens_its_admin_to_the_printed_password():
         }
         index = visit(f"{admin}login/?next=/admin/", form)
         assert "/admin/shop/product/" in index
+
+        search = f"{site}shops/copper-kettle/search/?q="
+        assert "Copper kettle" in visit(f"{search}KETTLE+copper")
+        assert "Nothing here yet" in visit(f"{search}samovar")
+        assert "Page 1 of" in visit(f"{site}shops/north-trail/reviews/")
+        rename = "Product.objects.filter(name='Copper kettle').update(name='Samovar')"
+        shell = [*DEMO[:2], "shell", "--command", rename]
+        subprocess.run(shell, env=demo.popen_options["env"], check=True, capture_output=True)
+        wait_until(lambda: "Samovar" in visit(f"{search}samovar"))
 
         demo.stop()
         demo.start()

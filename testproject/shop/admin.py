@@ -21,7 +21,7 @@ class CategoryAdmin(admin.ModelAdmin):
 
 @admin.register(Product)
 class ProductAdmin(admin.ModelAdmin):
-    list_display = ["name", "sku", "shop", "category", "price", "stock", "active"]
+    list_display = ["name", "sku", "shop", "category", "price", "stock", "active", "views"]
     list_editable = ["price", "stock", "active"]
     list_filter = ["shop", "active", "featured"]
     search_fields = ["name", "sku"]

@@ -104,7 +104,6 @@ def _product_page(request, product, rejected=None):
         attempt=uuid4(),
         product=product,
         coupon=checkout.find_coupon(request.GET.get("coupon", "")),
-        views=Product.cached.views.get(product.pk),
     )
 
 

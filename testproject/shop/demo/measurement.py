@@ -20,6 +20,7 @@ class Tally:
     actions: int = 0
     seconds: float = 0
     shop_queries: int = 0
+    views_counted: int = 0
     bookkeeping_queries: int = 0
     reads: Counter[str] = field(default_factory=Counter)
 
@@ -34,7 +35,9 @@ class Tally:
         self.actions += actions
 
     def _count_query(self, execute, sql, *args):
-        if "shop_" in sql:
+        if sql.startswith("INSERT INTO cachecontract_counterstep"):
+            self.views_counted += 1  # Without the counter, each would be an UPDATE.
+        elif "shop_" in sql:
             self.shop_queries += 1
         else:
             self.bookkeeping_queries += 1
@@ -86,10 +89,12 @@ class Measurement:
                 f"Queries saved  {saved:,} of {uncached:,} ({saved / uncached:.1%})",
                 f"               the pages still ran {cached.shop_queries:,} loads "
                 f"and {bookkeeping:,} bookkeeping queries",
+                f"               each side also counted {cached.views_counted:,} product views, "
+                "with an INSERT each",
                 f"               the writes ran {writes.shop_queries:,} queries on shop tables "
                 f"and {writes.bookkeeping_queries:,} others",
                 f"Speed-up       {bypassed.seconds / cached.seconds:.2f}x for whole pages, "
-                "templates included",
+                "from a cold start, with fragments rendered or reused",
                 f"               {cached.seconds / cached.actions * 1000:.2f} ms a page, "
                 f"against {bypassed.seconds / bypassed.actions * 1000:.2f} ms",
                 "               `manage.py benchmark` times the reads alone",

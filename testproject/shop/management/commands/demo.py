@@ -26,7 +26,7 @@ class Command(BaseCommand):
 
     def add_arguments(self, parser):
         parser.add_argument("--no-serve", action="store_true", help="Exit after the report.")
-        parser.add_argument("--pages", type=int, default=1500, help="Page views to play (1500).")
+        parser.add_argument("--pages", type=int, default=3000, help="Page views to play (3000).")
         parser.add_argument("--host", default="127.0.0.1", help="Address to serve on (127.0.0.1).")
         parser.add_argument("--port", type=int, default=8000, help="0 takes a free one (8000).")
 
