@@ -21,6 +21,8 @@ from ..backends.redis.client import redis_client
 from ..compat.interrupts import is_interruption
 from ..conf import config
 from ..contracts import registry
+from ..counters.contract import counters
+from ..events.registry import subscribers
 from ..exceptions import InvalidContract
 from ..freshness.database import aliases, open_database
 from . import refreshing, sampling, triggers
@@ -81,6 +83,10 @@ def check_beat_schedule(**kwargs: Any) -> list[CheckMessage]:
         needed["drain_outbox"] = "readers will deliver what writers leave, during requests"
         if refreshing.contracts():
             needed["refresh_ahead"] = "no entry is refreshed ahead"
+    if counters():
+        needed["drain_outbox"] = "counters' columns fall behind"
+    if subscribers():
+        needed["publish_events"] = "no subscriber is called"
     if config().EDGE.get("BACKEND"):
         needed["purge_edge"] = "the CDN is never purged"
     scheduled = _scheduled_tasks() if needed else set()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
@@ -11,13 +12,16 @@ from typing import Any
 
 import redis
 from django.conf import settings
-from redis.exceptions import AskError, ClusterCrossSlotError, NoScriptError
+from redis.exceptions import NoScriptError
 
 from ...compat.interrupts import is_interruption
 from ...conf import config, on_reset
 from . import aliases
 from .breaker import Breaker, RedisUnavailable
 from .connection import Callback, Command, RedisConnection
+
+#: MOVED, ASK or CROSSSLOT. Some versions of redis-py leave out the first word.
+_FROM_A_CLUSTER = re.compile(r"^(MOVED |ASK )?\d+ \S*:\d+$|hash to the same slot")
 
 
 class Script:
@@ -163,7 +167,7 @@ class RedisClient:
             self._hang_up(connection, self._idle)
             if reused and isinstance(error, redis.ConnectionError):
                 return self._send(commands, later)  # Servers close connections that sit idle.
-            if isinstance(error, ClusterCrossSlotError | AskError):  # MOVED is a kind of ASK.
+            if isinstance(error, redis.ResponseError) and _FROM_A_CLUSTER.search(str(error)):
                 raise aliases.UndeclaredCluster from error
             raise
         self._idle.append(connection)
