@@ -85,15 +85,14 @@ class LedgerFollower(Follower):
         return super().sync(state, sequence, max_stale)
 
     def catch_up_with_ledger(self) -> None:
-        position, membership, sequence, time = self._question()
-        if not position:
+        question = self._question()
+        if not question.position:
             return
         try:
-            if time < self._quiet_until and self.ledger.ends_at(position):
-                with self._state:
-                    if membership == self._membership and not self._has_reconnected():
-                        return self._note_check(sequence, time)
-            self._catch_up()
+            if question.time < self._quiet_until and self.ledger.ends_at(question.position):
+                self._absorb(question, None)
+            else:
+                self._catch_up()
         except RedisUnavailable:
             self.leave()
 
@@ -126,13 +125,16 @@ class LedgerFollower(Follower):
                 question, before = self._question(), self.stamp
                 if not question.position:
                     break
-                rest = keys[len(found) :]
-                report, more = self.ledger.fetch(question.position, rest, owner, lease, min_ttl)
+                rest, is_quiet = keys[len(found) :], question.time < self._quiet_until
+                report, more = self.ledger.fetch(
+                    question.position, rest, owner, lease, min_ttl, is_quiet
+                )
                 found += more
                 if (after := self._absorb(question, report)) is None:
                     break
                 # If another thread has heard later news, only our earlier moment is safe.
-                valid_at.append((after if after.position == report.position else before).sequence)
+                head = report.position if report else question.position
+                valid_at.append((after if after.position == head else before).sequence)
             else:
                 return min(valid_at, default=0), found
         except RedisUnavailable:
@@ -165,8 +167,20 @@ class LedgerFollower(Follower):
         """A promoted replica or a restarted server may have our position, and not what followed."""
         return self._reconnections != self.ledger.redis.reconnections
 
-    def _absorb(self, question: Question, report: Report) -> Stamp | None:
-        """Apply the ledger's answer. Returns the stamp after it, or None if it was of no use."""
+    def _absorb(self, question: Question, report: Report | None) -> Stamp | None:
+        """Apply the ledger's answer. Returns the stamp after it, or None if it was of no use.
+
+        In a quiet spell, no report means no news.
+        """
+        if report is None:
+            with self._state:
+                if question.membership != self._membership:
+                    return None
+                if self._has_reconnected():
+                    self._leave()
+                    return None
+                self._note_check(question.sequence, question.time)
+                return self.stamp
         if not question.position:
             return None
         now, head, rechecked = clock.now(), report.position, None

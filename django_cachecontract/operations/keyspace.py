@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import Any
 
 from ..backends.redis.client import RedisClient
 from ..backends.redis.ledger import new_owner
@@ -21,13 +20,6 @@ def scan(redis: RedisClient, prefix: bytes) -> Iterator[list[bytes]]:
     keys = redis.breaker.call(lambda: redis.client.scan_iter(match=pattern, count=1_000))
     while batch := redis.breaker.call(lambda: list(islice(keys, BATCH))):
         yield batch
-
-
-def send(
-    redis: RedisClient, commands: Sequence[tuple[Any, ...]], *, strict: bool = True
-) -> list[Any]:
-    """Run commands in one round trip. Unless ``strict``, a refused command gives its error."""
-    return redis.pipeline(commands, strict=strict)
 
 
 def valid_entries(

@@ -33,12 +33,12 @@ class Simulation(ExitStack):
         self.readers = [reader_for(contract) for contract in contracts]
         #: Called before each I/O, and after each Redis command.
         self.at_io = lambda: None
-        source = ledger._SCRIPT.source.replace(b"redis.call('TIME')", b"{0, table.remove(ARGV)}")
+        source = ledger._SCRIPT.source.replace(b"redis.call('TIME')", b"{0, clock}")
         assert source != ledger._SCRIPT.source
         for target, name, value in [
             (clock, "now", self.now),
             (clock, "sleep", self.sleep),
-            (ledger, "_SCRIPT", client.Script(source)),
+            (ledger, "_SCRIPT", client.Script(b"local clock = table.remove(ARGV) " + source)),
             (memory, "Memory", lambda capacity: self.current.part(_Memory, capacity)),
             (client, "RedisClient", lambda *args: self.current.part(_SimulatedClient, self, *args)),
             (registry, "contracts", lambda: {each.label: each for each in contracts}),

@@ -50,6 +50,13 @@ def test_a_quiet_spell_hides_no_delivery(stack, product, monkeypatch):
         assert read(product) == read(product) != name
         writer.call(rename, product.pk, name)
         assert read(product) == name
+    for name in ("three", "four"):  # Now it is the fetch of another row that checks.
+        other = ProductFactory(shop=product.shop)
+        assert read(product) == read(product) != name
+        writer.call(rename, product.pk, name)
+        with scope(), tenant(product.shop_id):
+            Product.cached.by_id.get(other.pk)
+            assert Product.cached.by_id.get(product.pk).name == name
 
 
 def test_a_scopes_check_is_awaited_on_the_event_loop(stack, product):

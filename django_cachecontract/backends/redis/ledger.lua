@@ -4,88 +4,6 @@
 local index, old_index, log, state, outbox_ids = KEYS[1], KEYS[2], KEYS[3], KEYS[4], KEYS[5]
 local OWN_KEYS, WORD, POSITION, LOG_WORDS = 5, 8, 12, 32768
 local operation = ARGV[1]
-local time = redis.call('TIME')
-local now = time[1] * 1000000 + time[2]
-
-local head = redis.call('HGET', index, 'head')
-if head and #head ~= POSITION then return redis.error_reply('WRONGTYPE Not a ledger') end
-
-local function report()
-  local progress = redis.call('HMGET', state, 'watermark', 'cursor', 'newest')
-  return {head or '', now, tonumber(progress[1]) or 0, progress[2] or '', progress[3] or ''}
-end
-
-if operation == 'catch_up' then return report() end
-
-local function whole(number)
-  return string.format('%d', number)
-end
-
-local function offset_of(position)
-  return (struct.unpack('>I6', position))
-end
-
--- Which of the packed dependency keys were invalidated after `position`. Nil if nobody knows.
-local function invalidated_since(position, packed)
-  if position == head then return {} end
-  if not head then return nil end
-  local fields, found = {position}, {}
-  for i = 1, #packed, WORD do fields[#fields + 1] = packed:sub(i, i + WORD - 1) end
-  local since = offset_of(position)
-  for _, each_index in ipairs({index, old_index}) do
-    local offsets = redis.call('HMGET', each_index, unpack(fields))
-    for i = 2, #fields do
-      if offsets[i] and not ((tonumber(offsets[i]) or math.huge) <= since) then
-        found[#found + 1] = fields[i]
-      end
-    end
-    if offsets[1] then return found end
-  end
-end
-
--- KEYS continue with a lease for each entry, then the entries themselves. In a cluster those live in
--- other slots, so the caller has read them, and passes each one's start with its time to live.
--- It stops short of the last keys rather than hold Redis up with a huge reply.
-if operation == 'fetch' then
-  local count, owner, lease_ms, min_ttl = tonumber(ARGV[2]), ARGV[3], ARGV[4], tonumber(ARGV[5])
-  local function is_valid(blob)
-    if #blob < POSITION + 2 then return false end
-    local size = struct.unpack('>I2', blob, POSITION + 1)
-    if size > 2000 then return false end
-    local packed = blob:sub(POSITION + 3, POSITION + 2 + size * WORD)
-    local invalidated = invalidated_since(blob:sub(1, POSITION), packed)
-    return invalidated and #invalidated == 0
-  end
-  local reply, room = report(), 2 ^ 22
-  for i = 1, count do
-    if room < 0 then break end
-    local key, blob, ttl = KEYS[OWN_KEYS + count + i], ARGV[4 + 2 * i], tonumber(ARGV[5 + 2 * i])
-    if key then
-      blob = redis.pcall('GET', key)
-      blob = type(blob) == 'string' and blob or ''
-      ttl = blob ~= '' and redis.call('PTTL', key) or 0
-    end
-    room = room - #blob
-    local valid = is_valid(blob)
-    if valid and ttl > min_ttl then
-      reply[#reply + 1] = blob
-      reply[#reply + 1] = ttl
-    else
-      -- A Redis that is too full for a lease refuses it with an error, and the caller loads.
-      local lease, holder = KEYS[OWN_KEYS + i], owner
-      if lease_ms ~= '0' and not redis.pcall('SET', lease, owner, 'NX', 'PX', lease_ms) then
-        if redis.call('PTTL', lease) < 0 then -- Not a lease of ours: it would never end.
-          redis.pcall('SET', lease, owner, 'PX', lease_ms)
-        else
-          holder = redis.pcall('GET', lease)
-        end
-      end
-      reply[#reply + 1] = tonumber(holder) or 0
-      reply[#reply + 1] = (blob ~= '' and not valid) and 1 or 0
-    end
-  end
-  return reply
-end
 
 -- KEYS continue with the leases to release, then the entries to set.
 if operation == 'store' then
@@ -100,11 +18,87 @@ if operation == 'store' then
   return refused
 end
 
+local head = redis.call('HGET', index, 'head')
+if head and #head ~= POSITION then return redis.error_reply('WRONGTYPE Not a ledger') end
+
+local time
+local function now()
+  time = time or redis.call('TIME')
+  return time[1] * 1000000 + time[2]
+end
+
+local function report()
+  local progress = redis.call('HMGET', state, 'watermark', 'cursor', 'newest')
+  return {head or '', now(), tonumber(progress[1]) or 0, progress[2] or '', progress[3] or ''}
+end
+
+-- Which of the packed dependency keys were invalidated after `position`. Nil if nobody knows.
+local function invalidated_since(position, packed)
+  if position == head then return '' end
+  if not head then return nil end
+  local count, since, found = math.floor(#packed / WORD), struct.unpack('>I6', position), ''
+  local format = ('c8'):rep(count)
+  for which = 1, 2 do -- The index, then the old index.
+    -- struct.unpack ends with a number, which is one more field that nobody looks at.
+    local offsets = redis.call('HMGET', KEYS[which], position, struct.unpack(format, packed))
+    for i = 1, count do
+      local offset = offsets[i + 1]
+      if offset and not ((tonumber(offset) or math.huge) <= since) then
+        found = found .. packed:sub((i - 1) * WORD + 1, i * WORD)
+      end
+    end
+    if offsets[1] then return found end
+  end
+end
+
+-- KEYS continue with a lease for each entry, then the entries themselves. In a cluster those live in
+-- other slots, so the caller has read them, and passes each one's start with its time to live.
+-- It leaves out the report if the head is `unless`, and the last keys if the reply grows huge.
+if operation == 'fetch' then
+  local count, owner, lease_ms, min_ttl, unless = tonumber(ARGV[2]), unpack(ARGV, 3, 6)
+  local reply, room = {head ~= unless and report() or 0}, 2 ^ 22
+  for i = 1, count do
+    if room < 0 then break end
+    local key, blob, ttl = KEYS[OWN_KEYS + count + i], ARGV[5 + 2 * i], ARGV[6 + 2 * i]
+    blob = key and redis.pcall('GET', key) or blob
+    local size = type(blob) == 'string' and #blob or 0
+    local listed = size >= POSITION + 2 and struct.unpack('>I2', blob, POSITION + 1)
+    local valid = listed and listed <= 2000 and '' == invalidated_since(
+      blob:sub(1, POSITION), blob:sub(POSITION + 3, POSITION + 2 + listed * WORD))
+    room, ttl = room - size, valid and (key and redis.call('PTTL', key) or tonumber(ttl))
+    if ttl and ttl > tonumber(min_ttl) then
+      reply[2 * i], reply[2 * i + 1] = blob, ttl
+    else
+      -- A Redis that is too full for a lease refuses it with an error, and the caller loads.
+      local lease, holder = KEYS[OWN_KEYS + i], owner
+      if lease_ms ~= '0' and not redis.pcall('SET', lease, owner, 'NX', 'PX', lease_ms) then
+        if redis.call('PTTL', lease) < 0 then -- Not a lease of ours: it would never end.
+          redis.pcall('SET', lease, owner, 'PX', lease_ms)
+        else
+          holder = redis.pcall('GET', lease)
+        end
+      end
+      reply[2 * i], reply[2 * i + 1] = tonumber(holder) or 0, (size > 0 and not valid) and 1 or 0
+    end
+  end
+  return reply
+end
+
+if operation == 'catch_up' then return {report()} end
+
+local function whole(number)
+  return string.format('%d', number)
+end
+
+local function offset_of(position)
+  return (struct.unpack('>I6', position))
+end
+
 if operation == 'recheck' then
   local position, reported, packed = unpack(ARGV, 2)
   if not invalidated_since(reported, '') then return false end
   local invalidated = invalidated_since(position, packed)
-  if invalidated then return table.concat(invalidated) end
+  if invalidated then return invalidated end
   -- A position from before both indexes has only been forgotten. Any other has been lost.
   local start = redis.call('HGET', old_index, 'start') or redis.call('HGET', index, 'start')
   return offset_of(position) <= (tonumber(start) or 0) and packed
@@ -156,7 +150,7 @@ local function append(packed, nonce, capacity, ...)
     fields = {'start', whole(from)}
   end
   -- The time makes a command that is sent twice yield two positions.
-  head = struct.pack('>I6I6', to, (tonumber(nonce) + now) % 2 ^ 48)
+  head = struct.pack('>I6I6', to, (tonumber(nonce) + now()) % 2 ^ 48)
   local count = #fields
   for i = 1, #packed, WORD do
     fields[count + 1], fields[count + 2], count = packed:sub(i, i + WORD - 1), offset, count + 2
@@ -182,7 +176,7 @@ if operation == 'deliver' then
     if waiting < 20000 then in_chunks('SADD', outbox_ids, ids) end
     if waiting == 0 then keep_for_a_day() end
   end
-  return report()
+  return {report()}
 end
 
 local drain_lock = KEYS[OWN_KEYS + 1]
@@ -228,7 +222,7 @@ if operation == 'finish_drain' then
   local published = tonumber(redis.call('HGET', state, 'watermark')) or 0
   -- Neither may be from the future, as they are once Redis's clock has stepped back.
   local taken = tonumber(watermark)
-  if taken and taken <= now and (taken > published or not (published <= now)) then
+  if taken and taken <= now() and (taken > published or not (published <= now())) then
     redis.call('HSET', state, 'watermark', watermark)
   end
   keep_for_a_day()

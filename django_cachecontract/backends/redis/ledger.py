@@ -34,7 +34,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from importlib.resources import files
 from math import ceil, inf
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 from redis.exceptions import ResponseError
 
@@ -88,9 +88,6 @@ class Report(NamedTuple):
     def watermark_age(self) -> float:
         """Seconds. A watermark from the future was set by another server's clock."""
         return (self.now - self.watermark) / 1e6 if 0 < self.watermark <= self.now else inf
-
-
-_REPORTED = len(Report._fields) - 1
 
 
 class DrainStart(NamedTuple):
@@ -177,7 +174,7 @@ class Ledger:
 
     def catch_up(self, position: bytes = b"") -> Report:
         if not (position and self.redis.has_one_slot):  # A cluster has no one TIME to ask for.
-            return self._run_from(position, self._keys, (b"catch_up",))[0]
+            return cast(Report, self._run_from(position, self._keys, (b"catch_up",))[0])
         replies = self._call(self.redis.ask_all, self.check_commands(position))
         report = report_of(position, replies)
         if report.news is None:
@@ -211,29 +208,38 @@ class Ledger:
         self, position: bytes, keys: Collection[bytes], outbox_ids: Iterable[int]
     ) -> Report:
         args = (b"deliver", b"".join(keys), new_owner(), config().LEDGER_SIZE, _spaced(outbox_ids))
-        return self._run_from(position, self._keys, args)[0]
+        return cast(Report, self._run_from(position, self._keys, args)[0])
 
     def fetch(
-        self, position: bytes, keys: Sequence[bytes], owner: int, lease: float, min_ttl: float
-    ) -> tuple[Report, list[Found]]:
+        self,
+        position: bytes,
+        keys: Sequence[bytes],
+        owner: int,
+        lease: float,
+        min_ttl: float,
+        is_quiet: bool = False,
+    ) -> tuple[Report | None, list[Found]]:
         """Look up entries, and lease those that are missing or have under ``min_ttl`` seconds left.
 
-        Once the entries come to a few megabytes, the remaining keys are left out.
+        Once the entries come to a few megabytes, the remaining keys are left out. If the caller
+        says that it ``is_quiet``, there is a report only if there is news.
         """
-        script_keys = [*self._keys, *map(self._lease, keys)]
-        args = [b"fetch", len(keys), owner, ceil(lease * 1000), int(min_ttl * 1000)]
+        script_keys = self._keys + self._leases(keys)
+        unless = position if is_quiet else b""
+        args = [b"fetch", len(keys), owner, ceil(lease * 1000), int(min_ttl * 1000), unless]
         if self.redis.has_one_slot:
-            report, reply = self._run_from(position, [*script_keys, *keys], args)
-            blobs = reply[_REPORTED::2]
+            script_keys += keys
+            report, reply = self._run_from(position, script_keys, args, is_quiet)
+            blobs = reply[1::2]
         else:
             commands = [(verb, key) for key in keys for verb in ("GET", "PTTL")]
             read = self.redis.pipeline(commands, strict=False)
             read = [each if isinstance(each, bytes | int) else b"" for each in read]
             args += [each[:LONGEST_HEADER] if isinstance(each, bytes) else each for each in read]
             report, reply = self._run_from(position, script_keys, args)
-            headers = enumerate(reply[_REPORTED::2])
+            headers = enumerate(reply[1::2])
             blobs = [read[2 * i] if isinstance(each, bytes) else each for i, each in headers]
-        return report, list(zip(blobs, reply[_REPORTED + 1 :: 2], strict=True))
+        return report, list(zip(blobs, reply[2::2], strict=True))
 
     def store(
         self,
@@ -258,7 +264,7 @@ class Ledger:
         owner: int,
         note_failures: Callable[[int], None],
     ) -> None:
-        script_keys = [*self._keys, *map(self._lease, leased)]
+        script_keys = self._keys + self._leases(leased)
         args: list[Any] = [b"store", len(leased), owner]
         count = len(entries)
 
@@ -301,24 +307,26 @@ class Ledger:
             )
         )
 
-    def _lease(self, key: bytes) -> bytes:
-        return self.slot_prefix + key[-32:]
+    def _leases(self, keys: Sequence[bytes]) -> list[bytes]:
+        return [self.slot_prefix + key[-32:] for key in keys]
 
     def _run(self, keys: list[bytes], *args: Any) -> Any:
         return self._call(self.redis.run, _SCRIPT, keys, args)
 
     def _run_from(
-        self, position: bytes, keys: list[bytes], args: Sequence[Any]
-    ) -> tuple[Report, list[Any]]:
-        """Run an operation that reports, and read the log from ``position`` in the same trip."""
-        # In a cluster the read would be a trip of its own, so it waits until there is news.
-        if position and self.redis.has_one_slot:
+        self, position: bytes, keys: list[bytes], args: Sequence[Any], is_quiet: bool = False
+    ) -> tuple[Report | None, list[Any]]:
+        """Run an operation whose reply starts with a report, and add the log's news."""
+        # Read the log in the same round trip. In a cluster it would take one of its own.
+        if position and not is_quiet and self.redis.has_one_slot:
             first_read = self._first_read(position)
             reply, stretch = self._call(self.redis.run, _SCRIPT, keys, args, None, first_read)
         else:
-            reply, stretch = self._run(keys, *args), b""
-        news = b"" if reply[0] == position else self._news(position, reply[0], stretch)
-        return Report(news, *reply[:_REPORTED]), reply
+            reply, stretch = self._call(self.redis.run, _SCRIPT, keys, args), b""
+        if not (reported := reply[0]):
+            return None, reply
+        news = b"" if reported[0] == position else self._news(position, reported[0], stretch)
+        return Report(news, *reported), reply
 
     def _news(self, position: bytes, head: bytes, stretch: bytes) -> bytes | None:
         since, until = offset_of(position), offset_of(head)
