@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from functools import lru_cache, partial
 from math import inf
 from typing import Any
 
@@ -58,7 +58,7 @@ class QueryPlanner:
             one_spelling = partial(database.has_one_spelling, state)
             plan = partial(plan_query, select.query, select.connection, watches, one_spelling)
             found = plan(registry.tenant_model())
-            if more := [name for name in found.unwatched if self.may_watch(name, database)]:
+            if more := [name for name in found.unwatched if self.may_watch(name, database, state)]:
                 for name in more:
                     fixed = fixed_watches(tables()[name].model, select.connection)
                     watches[name] = fixed.union(watches.get(name, ()))
@@ -66,16 +66,24 @@ class QueryPlanner:
             self._planned[memo_key] = found
         return found
 
-    def may_watch(self, table: str, database: Database) -> bool:
-        """Writes to a table that is watched already get no dearer by much. Others need consent."""
+    def may_watch(self, table: str, database: Database, state: ConnectionState) -> bool:
+        """Only if its writes are recorded already, since starting to is a cost to decide on."""
         if (known := tables().get(table)) is None:
             return False
-        watched = {watch.table for watch in database.catalog.own}
-        if self._may_watch_any_table or table in watched:
+        if self._may_watch_any_table or table in _tables_in(database.catalog.own):
+            return True
+        database.plans.complete(state)
+        watched = _tables_in(database.catalog.own)
+        if table in watched:
             return True
         meta = known.model._meta
         ends = [field.related_model._meta for field in meta.fields if field.related_model]
         return bool(meta.auto_created) and all(table_name(end.db_table) in watched for end in ends)
+
+
+@lru_cache(maxsize=8)
+def _tables_in(watches: frozenset[Watch]) -> set[str]:
+    return {watch.table for watch in watches}
 
 
 class Computation:
@@ -229,7 +237,7 @@ class Computation:
     def _read_whole(self, names: Iterable[str]) -> None:
         names, unwatched = set(names), set()
         for name in names:
-            if not self._planner.may_watch(name, self._database):
+            if not self._planner.may_watch(name, self._database, self._state):
                 unwatched.add(name)
                 continue
             for watch in fixed_watches(tables()[name].model, self._context.connection):

@@ -1,9 +1,10 @@
+import django
 import pytest
 from celery import Celery, chain, shared_task
 from django.db import transaction
 
 from django_cachecontract import TenantRequired, tenant
-from django_cachecontract.context import active_tenant
+from django_cachecontract.context import active_tenant, current_scope
 from django_cachecontract.contrib.celery import TenantTask
 from tests.adoption.examples import run_example
 from tests.harness.factories import ProductFactory
@@ -54,3 +55,21 @@ def test_an_eager_task_keeps_the_tenant_that_queued_it(stack, product):
             app.tasks[tenants_so_far.name].delay_on_commit()
     assert seen.pop() == other
     assert active_tenant() == product.shop_id
+
+
+if django.VERSION >= (6, 0):
+    from django.tasks import task
+
+    @task
+    def look_around(fails):
+        seen.append((current_scope.get(), active_tenant()))
+        if fails:
+            raise RuntimeError
+
+    @pytest.mark.parametrize("fails", [False, True])
+    def test_each_django_task_is_a_scope_with_no_tenant(db, product, fails):
+        look_around.enqueue(fails), look_around.enqueue(fails)
+        (first, its_tenant), (second, _) = seen.pop(), seen.pop()
+        assert None is not first is not second
+        assert its_tenant is current_scope.get() is None
+        assert active_tenant() == product.shop_id
