@@ -13,15 +13,19 @@ _DJANGOS = {"_state", "_prefetched_objects_cache", "_django_version"}
 ORM_OBJECTS = (FieldFile, ModelState, QuerySet)
 
 
-def own_attributes(held: dict[str, Any]) -> dict[str, Any]:
-    """An instance's attributes without Django's bookkeeping."""
-    return {name: value for name, value in held.items() if name not in _DJANGOS}
+def own_attributes(instance: Model) -> dict[str, Any]:
+    """A copy of an instance's attributes, without Django's bookkeeping."""
+    held = vars(instance).copy()
+    for name in _DJANGOS:
+        held.pop(name, None)
+    return held
 
 
 def loaded_relations(instance: Model) -> dict[str, Any]:
-    prefetched = getattr(instance, "_prefetched_objects_cache", {})
-    lists = {name: rows._result_cache for name, rows in prefetched.items()}
-    return {**instance._state.fields_cache, **lists}
+    found = dict(instance._state.fields_cache)
+    for name, rows in vars(instance).get("_prefetched_objects_cache", {}).items():
+        found[name] = rows._result_cache
+    return found
 
 
 def set_prefetched(instance: Model, accessor: str, rows: list[Model]) -> None:

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Container, Mapping, Set
 from copy import copy
+from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
 from enum import Enum
+from functools import cache
 from hashlib import blake2b
 from types import FunctionType, MemberDescriptorType, MethodType
 from typing import Any
+from uuid import UUID
 from weakref import ReferenceType
 
 from django.db.models import Field, Model
@@ -15,11 +19,15 @@ from django.utils.datastructures import MultiValueDict
 from django.utils.functional import LazyObject, Promise
 
 from ..compat.relations import ORM_OBJECTS, loaded_relations, own_attributes, parts_of_orm_object
-from ..contracts.keys import stable_identity
+from ..contracts.keys import AnyField, stable_identity
 from ..exceptions import InvalidKey
 
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
+#: The ``repr()`` of these says all that there is to say of them, in any process.
+_SPELLED_BY_REPR = frozenset({type(None), bool, int, float, str, Decimal, UUID, date, timedelta})
+#: The contract, the argument, and the attributes that lead from it to a value.
+Where = tuple[str, ...]
 
 
 class UnkeyableInstance(Exception):
@@ -36,9 +44,9 @@ def digest(
     spelled: list[object] = [setting]
     speller = None
     for name, value in arguments.items():
-        if type(value) is not int and type(value) is not str:
+        if type(value) not in _SPELLED_BY_REPR:
             speller = speller or _Speller(left_out)
-            value = speller.spell(value, f"{label}'s argument {name!r}", 0)
+            value = speller.spell(value, (label, name), 0)
         spelled += name, value
     return blake2b(ascii(spelled).encode(), digest_size=16).digest()
 
@@ -50,12 +58,14 @@ class _Speller:
         # Holding each object keeps its id() from being used again.
         self._seen: dict[int, tuple[int, object]] = {}
 
-    def spell(self, value: Any, what: str, depth: int, *, held: bool = False) -> object:
+    def spell(self, value: Any, what: Where, depth: int, *, held: bool = False) -> object:
         """``held`` says that the value was found on an instance, not passed by the caller."""
         self._room -= 1
         if self._room < 0 or depth > MAX_DEPTH:
-            raise InvalidKey(f"{what} holds over {MAX_VALUES} values or {MAX_DEPTH} levels.")
-        if type(value) in (int, str):
+            raise InvalidKey(
+                f"{_describe(what)} holds over {MAX_VALUES} values or {MAX_DEPTH} levels."
+            )
+        if type(value) in _SPELLED_BY_REPR:
             return value
         if id(value) in self._left_out:
             return ("left out",)
@@ -72,7 +82,7 @@ class _Speller:
             return (kind,)
         if isinstance(value, Model):
             if not held:
-                stable_identity(value, what)  # It must have been saved.
+                _require_saved(value, what)
             return kind, self._again(value) or self._instance(value, what, depth)
         if held and (parts := _parts_of(value)) is not None:
             return kind, self._again(value) or self._attributes(parts, what, depth)
@@ -81,7 +91,7 @@ class _Speller:
             content: object = sorted(items, key=ascii) if isinstance(value, Set) else items
         else:
             zone = str(getattr(value, "tzinfo", "")), getattr(value, "fold", 0)
-            content = stable_identity(value, what), zone
+            content = stable_identity(value, _describe(what)), zone
         extras = {} if isinstance(value, Enum) else getattr(value, "__dict__", {})
         return kind, content, self._attributes(extras, what, depth)
 
@@ -92,31 +102,60 @@ class _Speller:
         self._seen[id(value)] = (len(self._seen), value)
         return None
 
-    def _instance(self, instance: Model, what: str, depth: int) -> object:
+    def _instance(self, instance: Model, what: Where, depth: int) -> object:
         """By what it holds. Its primary key alone would let an outdated copy fill the cache."""
-        held, columns = dict(instance.__dict__), []
+        held, columns = own_attributes(instance), []
         try:
-            for field in instance._meta.concrete_fields:
-                if field.attname in held:
-                    value = held.pop(field.attname)
-                    if not (value is None or type(value) in (int, str, bool)):
-                        value = [field.value_to_string(instance)]
-                    columns.append((field.attname, value))
+            for attname, field in _fields_of(type(instance)):
+                value = held.pop(attname, ...)  # An ellipsis stands for a deferred column.
+                kind = type(value)
+                if kind is datetime and value.tzinfo is UTC:
+                    value = (value.isoformat(),)
+                elif kind not in _SPELLED_BY_REPR and value is not ...:
+                    value = [field.value_to_string(instance)]
+                columns.append(value)
             # The rest may be annotations, cached properties, or a package's field tracker.
-            extras = own_attributes(held) | loaded_relations(instance)
-            return instance._state.db, columns, self._attributes(extras, what, depth)
+            held.update(loaded_relations(instance))
+            return (
+                instance._state.db,
+                _names_of(type(instance)),
+                columns,
+                held and self._attributes(held, what, depth),
+            )
         except UnkeyableInstance:
             raise
         except InvalidKey as error:
             raise UnkeyableInstance(str(error)) from error
         except Exception as error:  # Looking at other people's objects runs their code.
-            raise UnkeyableInstance(f"{what} raised {type(error).__name__}.") from error
+            raise UnkeyableInstance(f"{_describe(what)} raised {type(error).__name__}.") from error
 
-    def _attributes(self, held: Mapping[str, object], what: str, depth: int) -> object:
+    def _attributes(self, held: Mapping[str, object], what: Where, depth: int) -> object:
         return [
-            (name, self.spell(held[name], f"{what}, in {name},", depth, held=True))
-            for name in sorted(held)
+            (name, self.spell(held[name], (*what, name), depth, held=True)) for name in sorted(held)
         ]
+
+
+def _describe(where: Where) -> str:
+    label, argument, *attributes = where
+    return f"{label}'s argument {argument!r}" + "".join(f", in {name}," for name in attributes)
+
+
+def _require_saved(instance: Model, where: Where) -> None:
+    if instance.pk is None:
+        raise InvalidKey(f"{_describe(where)} is an unsaved {instance._meta.label}.")
+
+
+@cache
+def _fields_of(model: type[Model]) -> list[tuple[str, AnyField]]:
+    return [(field.attname, field) for field in model._meta.concrete_fields]
+
+
+@cache
+def _names_of(model: type[Model]) -> str:
+    """Tells apart releases whose columns differ."""
+    return blake2b(
+        ascii([name for name, _ in _fields_of(model)]).encode(), digest_size=4
+    ).hexdigest()
 
 
 def _name(kind: type | FunctionType) -> str:

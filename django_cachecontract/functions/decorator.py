@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, Unpack, cast
 from asgiref.sync import async_to_sync, iscoroutinefunction
 
 from ..contracts import registry
+from ..planning.dependency_keys import digest_of
 from ..planning.plans import fingerprint
 from .names import claim
 from .siblings import Run
@@ -34,7 +35,8 @@ def _decorate(name: str | None, terms: Terms, function: Callable[..., Any]) -> C
     label = _claim_label(name, function)
     make = partial(CallContract, CachedFunction(name=function.__name__, **terms), label)
     resolve = registry.add_standalone(label, make)
-    signature, code = inspect.signature(function), fingerprint(inspect.unwrap(function))
+    signature = inspect.signature(function)
+    code = digest_of(fingerprint(inspect.unwrap(function))).hex()
     is_async, names = iscoroutinefunction(function), list(signature.parameters)
     is_positional = all(p.kind <= p.POSITIONAL_OR_KEYWORD for p in signature.parameters.values())
 

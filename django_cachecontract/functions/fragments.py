@@ -9,7 +9,6 @@ from typing import Any, NoReturn
 from django.template import Context, NodeList
 from django.urls import get_script_prefix, get_urlconf
 from django.utils.functional import SimpleLazyObject
-from django.utils.timezone import get_current_timezone_name
 from django.utils.translation import get_language
 
 from ..reads.observation import Computation
@@ -22,13 +21,15 @@ _HANDED_ON = {"forloop", "request"}
 
 
 def surroundings(context: Context) -> tuple[object, ...]:
-    """What changes the output of Django's own tags and filters without being a variable."""
+    """What changes the output of Django's own tags and filters without being a variable.
+
+    The time zone does too, but every computed value varies by that.
+    """
     return (
         context.autoescape,
         context.use_l10n,
         context.use_tz,
         get_language(),
-        get_current_timezone_name(),
         get_script_prefix(),
         str(get_urlconf()),
         _current_app(context),

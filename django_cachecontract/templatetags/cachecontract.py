@@ -36,7 +36,7 @@ _declared: dict[str, _Declared] = {}
 
 class CachedNode(template.Node):
     def __init__(
-        self, reader: CallReader, source: bytes, nodes: NodeList, given: dict[str, FilterExpression]
+        self, reader: CallReader, source: str, nodes: NodeList, given: dict[str, FilterExpression]
     ) -> None:
         self.reader, self.source, self.nodelist, self.given = reader, source, nodes, given
 
@@ -68,7 +68,7 @@ def cached(parser: Parser, token: Token) -> CachedNode:
     # The template's name is part of the source, for the sake of {% include "./relative.html" %}.
     place = getattr(parser.origin, "template_name", None)
     reader = _reader(label, _clean(label, terms), place, parser)
-    return CachedNode(reader, digest_of(place, token.contents, *body), nodes, given)
+    return CachedNode(reader, digest_of(place, token.contents, *body).hex(), nodes, given)
 
 
 def _literal(name: str, expression: FilterExpression) -> Any:
