@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from operator import itemgetter
 from sys import getsizeof
 from typing import Any
 from uuid import UUID
@@ -42,6 +43,13 @@ class Layout:
         }
         #: A custom field may return anything, and may depend on who is asking.
         self.custom = {name for name, i in self.places.items() if query.has_custom_converter(i)}
+        #: Django's own converters, which run once for all of a row's copies.
+        self.shared_converters = [
+            (n, c) for n, c in self.converters.items() if n not in self.custom
+        ]
+        self.names = tuple(self.places)
+        #: Picks this model's values from a row. The extra place keeps a lone value in a tuple.
+        self.pick = itemgetter(*self.places.values(), 0)
         self.related = [Layout(query, alias, related) for related in selection.related]
         #: About how much memory a ``RowPrototype`` holds, beyond its row.
         self.prototype_bytes: int = (
@@ -61,10 +69,10 @@ class RowPrototype:
 
     def __init__(self, layout: Layout, row: Sequence[Any]) -> None:
         self.layout, self.row = layout, row
-        self.values = values = {name: row[place] for name, place in layout.places.items()}
-        for name, convert in layout.converters.items():
-            if name not in layout.custom and type(values[name]) in IMMUTABLE:
-                values[name] = convert(values[name])
+        self.values = values = dict(zip(layout.names, layout.pick(row), strict=False))
+        for name, convert in layout.shared_converters:
+            if type(value := values[name]) in IMMUTABLE:
+                values[name] = convert(value)
         #: Attributes whose values can't be shared, and are converted again for each copy.
         self.fresh: Sequence[str] = ()
         if layout.custom or not IMMUTABLE.issuperset(map(type, values.values())):
@@ -72,10 +80,12 @@ class RowPrototype:
                 n for n, v in values.items() if n in layout.custom or type(v) not in IMMUTABLE
             ]
             values.update(dict.fromkeys(self.fresh))
-        self.related: Sequence[tuple[Any, RowPrototype | None]] = tuple(
-            (related.attach, None if row[related.pk_place] is None else type(self)(related, row))
-            for related in layout.related
-        )
+        self.related: Sequence[tuple[Any, RowPrototype | None]] = ()
+        if layout.related:
+            self.related = [
+                (each.attach, None if row[each.pk_place] is None else type(self)(each, row))
+                for each in layout.related
+            ]
 
     def as_loaded(self) -> dict[str, Any]:
         values, layout = self.values.copy(), self.layout
