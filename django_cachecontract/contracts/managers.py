@@ -40,8 +40,9 @@ def unfiltered_rows(model: type[Model]) -> QuerySet[Any]:
 def follows_language(build: Callable[[], QuerySet[Any]]) -> bool:
     """Whether a translation package picks the query's columns by the active language."""
     found = set()
+    languages = getattr(settings, "MODELTRANSLATION_LANGUAGES", None) or dict(settings.LANGUAGES)
     with suppress(Exception):  # A query that can't be built says so when it is read.
-        for language, _ in settings.LANGUAGES[:_LANGUAGES_TRIED] if settings.USE_I18N else ():
+        for language in [*languages][:_LANGUAGES_TRIED] if settings.USE_I18N else ():
             with override(language):
                 found.add(columns_used(build()))
     return len(found) > 1

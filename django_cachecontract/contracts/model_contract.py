@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from django.core.exceptions import FieldError
@@ -70,9 +71,13 @@ class ModelContract(TableContract):
         return key, tuple([part.plain(value) for part, value in zip(fields, key, strict=True)])
 
     def all_rows(self) -> QuerySet[Any]:
-        if self.declaration.manager is None:
-            return unfiltered_rows(self.model)
-        return self.model._meta.managers_map[self.declaration.manager].all()
+        if self.declaration.manager is not None:
+            return self.model._meta.managers_map[self.declaration.manager].all()
+        return unfiltered_rows(self.model) if self.needs_queryset else QuerySet(self.model)
+
+    @property
+    def uses_manager(self) -> bool:
+        return self.declaration.manager is not None or self.needs_queryset
 
     def shaped(self, rows: QuerySet[Any]) -> QuerySet[Any]:
         """Apply the condition, joins and order to rows already filtered by tenant and key."""
@@ -170,14 +175,19 @@ class ModelContract(TableContract):
             self.bound_by_expiry()
 
     def _follow_manager(self) -> None:
-        def sample() -> QuerySet[Any]:
-            names = [part.field.attname for part in self.key_fields]
-            return self.shaped(self.all_rows().filter(**{f"{n}__isnull": False for n in names}))
+        """Try the manager's queryset, and keep to it if compiled SQL wouldn't do the same."""
 
-        is_translated = follows_language(sample)
+        def sample() -> QuerySet[Any]:
+            keyed = {f"{part.field.attname}__isnull": False for part in self.key_fields}
+            return self.shaped(self.all_rows().filter(**keyed))
+
+        self.needs_queryset = True
+        # What a loader asks of its rows can't be tried, so its own vary speaks for it.
+        is_translated = follows_language(sample) or (self.loader and "locale" in self.vary)
         if is_translated and "locale" not in self.vary:
             self.vary += ("locale",)
-        self.needs_queryset = is_translated or does_more_than_build_rows(self.all_rows())
+        with suppress(Exception):  # Reading the contract raises it, where somebody will see it.
+            self.needs_queryset = bool(is_translated) or does_more_than_build_rows(self.all_rows())
         self.is_computed = self.is_computed or self.needs_queryset
 
     def bound_by_expiry(self) -> None:

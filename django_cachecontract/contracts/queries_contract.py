@@ -10,6 +10,7 @@ from django.db.models import Model
 from ..conf import config
 from ..exceptions import InvalidKey
 from .declarations import SHARED, Declaration
+from .sensitivity import is_session
 from .table_contract import TableContract
 from .tenancy import path_to_tenant
 
@@ -30,6 +31,8 @@ class QueriesContract(TableContract):
         super().__init__(model, declaration)
         if model._meta.app_label == "cachecontract":
             raise self.mistake("E001", "would cache the cache's own tables", "Remove it.")
+        if is_session(model):
+            self.treat_as_sensitive("holds sessions")
         self.guard_access_data()
 
     def identify(self, key: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:

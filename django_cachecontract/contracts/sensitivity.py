@@ -14,7 +14,7 @@ _CREDENTIAL = re.compile(r"token|secret(?!ar)|credential|(api|private)_?key", re
 def access_data(model: type[Model]) -> str | None:
     """What in the model decides access, if anything does. Caching it needs ``approved_by``."""
     meta = (model._meta.concrete_model or model)._meta
-    if meta.app_label == "auth" or is_session(model):
+    if meta.app_label == "auth":
         return f"{meta.label} rows"
     for field in meta.concrete_fields:
         if field.related_model and field.related_model._meta.label == "auth.Group":

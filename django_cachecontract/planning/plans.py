@@ -72,7 +72,7 @@ class QueryPlan(Plan):
         self._by_nulls: dict[tuple[bool, ...], Sql] = {}
         self._batches: dict[int, Sql] = {}
         self._no_nulls = (False,) * len(contract.key_fields)
-        #: The SQL that a named manager gave at first, by language.
+        #: The SQL that its manager gave at first, by language.
         self._first_sql: dict[str | None, Sql] = {}
         self._manager_has_changed = False
         language = translation.override(settings.LANGUAGE_CODE)
@@ -86,9 +86,9 @@ class QueryPlan(Plan):
             self._first_sql[self._language()] = self.query.sql
         self._require_parameters()
         #: A manager that filters by ``timezone.now()`` gives other parameters every time.
-        self._is_steady = repr(again.params) == repr(self.query.sql.params)
+        self.is_steady = repr(again.params) == repr(self.query.sql.params)
         reads_clock = self.planned.refusal is Refusal.CLOCK
-        if reads_clock or not self._is_steady or _READS_THE_CLOCK.search(self.query.sql.text):
+        if reads_clock or not self.is_steady or _READS_THE_CLOCK.search(self.query.sql.text):
             contract.bound_by_expiry()
         self.watches |= self.planned.watches
         #: Where the key is in a result row, for sorting a batch's rows by key.
@@ -102,7 +102,7 @@ class QueryPlan(Plan):
         self.shape = digest_of(
             self.shape.hex(),
             self.query.sql.text,
-            repr(self.query.sql.params) if self._is_steady else None,
+            repr(self.query.sql.params) if self.is_steady else None,
             fingerprint(contract.loader),
             *sorted(watch.id for watch in self.watches),
             *(f"{f.attname}:{f.db_type(connection)}" for f in contract.model._meta.concrete_fields),
@@ -165,21 +165,22 @@ class QueryPlan(Plan):
         """SQL for one key."""
         nulls = tuple([value is None for value in parameters[1:]])
         # A manager's filters may hold values of the moment, so it is asked on every load.
-        if nulls not in self._by_nulls or self.contract.declaration.manager is not None:
+        if nulls not in self._by_nulls or self.contract.uses_manager:
             self._by_nulls[nulls] = self._compile(connection, nulls)
         return self._by_nulls[nulls]
 
     def manager_has_changed(self, connection: Connection) -> bool:
-        """Whether a named manager has ever filtered by something other than it did at first."""
-        if self.contract.declaration.manager is not None and not self._manager_has_changed:
+        """Whether its manager has ever filtered by something other than it did at first."""
+        if self.contract.uses_manager and not self._manager_has_changed:
             now = self._compile(connection, self._no_nulls)
             first = self._first_sql.setdefault(self._language(), now)
-            same_values = not self._is_steady or repr(now.params) == repr(first.params)
+            same_values = not self.is_steady or repr(now.params) == repr(first.params)
             self._manager_has_changed |= not (same_values and now.text == first.text)
         return self._manager_has_changed
 
     def _language(self) -> str | None:
-        return translation.get_language() if self.contract.needs_queryset else None
+        follows = self.contract.needs_queryset and "locale" in self.contract.vary
+        return translation.get_language() if follows else None
 
     def many(
         self, connection: Connection, parameters: Sequence[Sequence[Any]]

@@ -20,7 +20,6 @@ from django.db.models import Model
 from .. import clock
 from ..backends.connection_state import ConnectionState
 from ..backends.memory import Entry
-from ..compat.connections import Connection
 from ..compat.routing import report_read_routing
 from ..compat.selects import Select, add_select_wrapper
 from ..contracts import registry
@@ -92,7 +91,6 @@ class Computation:
     def __init__(self, planner: QueryPlanner, context: LoadContext) -> None:
         self._planner, self._context = planner, context
         self._contract, self._alias = planner.plan.contract, context.connection.alias
-        self._state = ConnectionState.of(context.connection)
         self._database = Database.of(self._state)
         self.dependency_keys: dict[bytes, None] = {}
         self.watches: set[Watch] = set()
@@ -106,6 +104,11 @@ class Computation:
         #: Whether something was read that only ``depends`` can account for.
         self._has_hidden_reads = False
         self._replicas: set[tuple[type[Model], str]] = set()
+
+    @property
+    def _state(self) -> ConnectionState:
+        """This thread's, since async code may make its queries on several."""
+        return ConnectionState.of(connections[self._alias])
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -180,7 +183,7 @@ class Computation:
             self._read_elsewhere(model)
             return proceed()
         connection = connections[self._alias]
-        planned = self._plan(select, connection)
+        planned = self._plan(select)
         if model is not None:
             self._note_route(model)
         if is_replica and not self.refusal:
@@ -200,12 +203,11 @@ class Computation:
                 self._read_whole(read.table for read in planned.tables)
         return result
 
-    def _plan(self, select: Select, connection: Connection) -> QueryDependencies | None:
+    def _plan(self, select: Select) -> QueryDependencies | None:
         """None if it can't be planned, in which case it has been counted as raw SQL."""
         planned = None
-        state = ConnectionState.of(connection)
         with suppress(Exception):  # Somebody else's expression or compiler may not put up with it.
-            planned = self._planner.dependencies(select, self._database, state)
+            planned = self._planner.dependencies(select, self._database, self._state)
         if planned and planned.refusal in (Refusal.LOCK, Refusal.EXPLAIN):
             self.refuse(Reason.UNCACHEABLE_QUERY, f"One of its queries {planned.refusal}.")
         if planned is None or planned.sql != select.sql:
@@ -240,7 +242,7 @@ class Computation:
             if not self._planner.may_watch(name, self._database, self._state):
                 unwatched.add(name)
                 continue
-            for watch in fixed_watches(tables()[name].model, self._context.connection):
+            for watch in fixed_watches(tables()[name].model, connections[self._alias]):
                 if not watch.columns:
                     self.watches.add(watch)
                     self._add(watch.keys_read([()]))

@@ -100,8 +100,9 @@ class RowSource(Source):
         for values, rows in zip(parameters, self._fetch(connection, parameters), strict=True):
             linked: Sequence[bytes] = ()
             if self._has_links:
-                params, fetch = plan.query.sql.bind(values), partial(fetch_rows, connection)
-                linked = plan.planned.keys_after(params, rows, fetch)
+                # A probe would repeat the values that the manager gave when it was planned.
+                fetch = partial(fetch_rows, connection) if plan.is_steady else None
+                linked = plan.planned.keys_after(plan.query.sql.bind(values), rows, fetch)
             loaded.append(Loaded(rows, linked))
         return loaded
 

@@ -3,7 +3,7 @@
 from contextvars import ContextVar
 
 import pytest
-from asgiref.sync import async_to_sync
+from asgiref.sync import async_to_sync, sync_to_async
 from django.contrib.auth.models import User
 from django.db import connection, transaction
 from django.db.models.functions import Now
@@ -62,6 +62,25 @@ def test_an_async_functions_queries_are_seen(db, product):
         with assert_hits(1):
             function(product.pk)
         ReviewFactory(product=product)
+
+
+async def on_another_thread():
+    def read():
+        try:
+            return Tracked.objects.count()
+        finally:
+            connection.close()
+
+    return await sync_to_async(read, thread_sensitive=False)()
+
+
+@pytest.mark.stacks("postgres-redis")
+def test_queries_that_async_code_sends_to_other_threads_are_seen(stack):
+    function = cached(**ANYONES)(on_another_thread)
+    with capture_reads(function) as reads:
+        wait_until(lambda: async_to_sync(function)() == 0 and reads[-1].reasons == ())
+    Tracked.objects.create()
+    assert async_to_sync(function)() == 1
 
 
 def branches(everything):
