@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from functools import partial
+from functools import cached_property, lru_cache, partial
 from types import CodeType
 from typing import Any
 
@@ -23,7 +23,7 @@ from ..contracts.contract import Contract
 from ..contracts.keys import KeyField, concrete
 from ..contracts.model_contract import MAX_LIST_ROWS, ModelContract
 from ..exceptions import InvalidContract
-from .dependency_keys import DependencyKey, canonical, digest_of
+from .dependency_keys import DependencyKey, Value, canonical, digest_of
 from .planner import Refusal, plan_query
 from .tables import has_one_spelling, has_plain_lookup, table_name
 from .watches import Watch, watches_of
@@ -137,12 +137,23 @@ class QueryPlan(Plan):
         linked = [Old(watch=Watch(t, ()), only_selected=not hides) for t in self.linked_tables]
         return Old(pinned=[pin(*each) for each in self.pinned], linked=linked)
 
-    @property
+    @cached_property
     def pinned(self) -> list[tuple[Watch, tuple[int, ...]]]:
         """The watches whose values are parameters, each with which parameters they are."""
         params = self.query.sql.params
         found = [(w, tuple(params[at].index for at in pins)) for w, pins in self.planned.exact]
         return found + [(watch, ()) for watch in self._declared]
+
+    def keys_before(self, parameters: Sequence[Any]) -> list[DependencyKey]:
+        """The planner's ``keys_before()``, with what a tenant's entries share worked out once."""
+        found: list[DependencyKey] = []
+        for watch, indexes in self.pinned:
+            values = [canonical(parameters[index]) for index in indexes]
+            is_tenants = indexes == (0,)
+            found += _keys_read(watch, *values[: is_tenants or len(values) > 1])
+            if values and not is_tenants:
+                found.append(watch.key(values))
+        return found
 
     @property
     def linked_tables(self) -> set[str]:
@@ -233,6 +244,11 @@ class QueryPlan(Plan):
             columns.append(last_column_filtered(rows))
         rows = contract.shaped(rows)
         return rows if contract.loader else rows[: row_limit(contract)], columns
+
+
+@lru_cache(maxsize=10_000)
+def _keys_read(watch: Watch, *values: Value) -> tuple[DependencyKey, ...]:
+    return tuple(dict.fromkeys(watch.keys_read([values])))
 
 
 def plan_for(contract: Contract, connection: Connection) -> Plan:

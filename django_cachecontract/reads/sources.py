@@ -87,9 +87,7 @@ class RowSource(Source):
         self._has_links = bool(plan.linked_tables)
 
     def dependency_keys(self, context: LoadContext, key: Key) -> Sequence[bytes]:
-        plan = self.plan
-        params = plan.query.sql.bind(plan.parameters(context.connection, context.tenant, key))
-        return plan.planned.keys_before(params) + plan.declared_keys
+        return self.plan.keys_before(self.plan.parameters(context.connection, context.tenant, key))
 
     def load(self, context: LoadContext, keys: Sequence[Key]) -> list[Loaded]:
         plan, connection = self.plan, context.connection

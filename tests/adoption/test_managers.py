@@ -4,6 +4,7 @@ from itertools import count
 
 import django
 import pytest
+from django.db import connection
 from django.db.models import F
 from django.utils import translation
 from django_scopes import ScopeError, scopes_disabled
@@ -13,6 +14,7 @@ from django_cachecontract import SHARED, CachedRow, InvalidKey, bypass, tenant
 from django_cachecontract.contracts import registry
 from django_cachecontract.contracts.model_contract import ModelContract
 from django_cachecontract.exceptions import InvalidContract
+from django_cachecontract.planning.plans import plan_for
 from django_cachecontract.shortcuts import prefetch_cached
 from django_cachecontract.testing import assert_hits, check_contract
 from tests.app.models.managed import TERMS, Ferry, Folder, Phrase, Sailor, Sheet, Vessel
@@ -145,3 +147,11 @@ def test_prefetching_follows_a_scoped_manager(sheet, django_assert_num_queries):
             assert list(filled().sheet_set.all()) == []
         with pytest.raises(ScopeError):
             filled()
+
+
+def test_every_contracts_own_keys_are_the_planners():
+    for contract in registry.of_kind(ModelContract).values():
+        if contract.has_entries and not contract.is_computed:
+            plan, values = plan_for(contract, connection), [*range(1 + len(contract.key_fields))]
+            expected = plan.planned.keys_before(plan.query.sql.bind(values)) + plan.declared_keys
+            assert set(plan.keys_before(values)) == set(expected), contract
