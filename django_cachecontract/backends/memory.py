@@ -175,7 +175,7 @@ def _level(largest_first: list[TenantPartition], excess: float) -> float:
 
 def size_of(value: Any) -> int:
     """The bytes that a raw value holds. It errs high, so that ``PROCESS_MEMORY`` is a cap."""
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):
         parts = value
     elif isinstance(value, dict):
         parts = [*value, *value.values()]

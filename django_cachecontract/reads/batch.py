@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Sequence
+from math import log
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from .. import clock
 from ..backends.connection_state import ConnectionState, Sight, Stamp
 from ..backends.memory import Entry, memory, size_of
 from ..compat.interrupts import is_interruption
+from ..conf import on_reset
 from ..exceptions import InvalidKey, ListTooLong, TenantRequired
 from ..planning.dependency_keys import EVERYTHING, purge_key
 from ..planning.plans import Key
@@ -34,6 +36,7 @@ _ENTRY_SIZE, _DEPENDENCY_KEY_SIZE = 900, 56
 _NOT_FAILURES = InvalidKey, ListTooLong, MultipleObjectsReturned, ObjectDoesNotExist, TenantRequired
 #: Of its own, so that a program's seeded sequence isn't disturbed.
 _random = random.Random()
+on_reset(_random.seed)  # Or forked workers would all refresh an entry at the same moment.
 
 
 class Miss(NamedTuple):
@@ -389,7 +392,7 @@ class BatchRead:
 def _set_expiry(entry: Entry, expires: float, load_seconds: float) -> None:
     """Also draws when this process refreshes it: the slower the load, the earlier (XFetch)."""
     left = expires - clock.now()
-    lead = (load_seconds + 0.01 * left) * (1 + _random.expovariate(1))
+    lead = (load_seconds + 0.01 * left) * (1 - log(1 - _random.random()))
     entry.expires, entry.refresh_at = expires, expires - min(lead, left / 2)
 
 

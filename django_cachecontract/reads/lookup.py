@@ -22,6 +22,8 @@ def read(
 ) -> dict[Key, Answer]:
     """Answers by the key's id. A key has none if the contract is switched off for it."""
     size = max(1, CHUNK // max(1, len(keys[0][0])))
+    if len(keys) <= size:
+        return _read_chunk(cache, state, keys, given, refresh_within)
     answers: dict[Key, Answer] = {}
     for start in range(0, len(keys), size):
         answers |= _read_chunk(cache, state, keys[start : start + size], given, refresh_within)

@@ -13,8 +13,9 @@ from asgiref.sync import sync_to_async
 from django.core.exceptions import SynchronousOnlyOperation
 from django.db import DEFAULT_DB_ALIAS, connections, router
 
-from ..backends.connection_state import ConnectionState, schema_switching
+from ..backends.connection_state import ConnectionState
 from ..backends.memory import Entry
+from ..backends.search_path import schema_switching
 from ..conf import on_reset
 from ..context import LazyTenant, Scope, bypassing, current_scope, current_tenant
 from ..contracts.contract import Contract

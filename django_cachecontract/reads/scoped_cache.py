@@ -234,8 +234,5 @@ class ScopedCache:
         digest = codec.digest(
             bound.prefix + ascii((self.partition_name, self.vary, key_id)).encode()
         )
-        return b"%s%s:%s" % (
-            bound.follower.ledger.entry_prefix,
-            bound.contract.label.encode(),
-            digest.hex().encode(),
-        )
+        prefix = bound.follower.ledger.entry_prefix
+        return prefix + f"{bound.contract.label}:{digest.hex()}".encode()

@@ -18,6 +18,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from queue import Empty
 from typing import Any
 
@@ -25,9 +26,10 @@ from .. import clock
 from ..backends.memory import Entry
 from ..backends.redis.ledger import new_owner
 from ..conf import config, on_reset
+from ..context import next_sequence
 from ..planning.plans import Key
 from .batch import Answer, BatchRead, Miss
-from .outcomes import Outcome, Reason, refusal_after
+from .outcomes import Outcome, Reason
 
 SHORTEST_POLL, LONGEST_POLL = 0.002, 0.05
 # In leases. Each is longer than the last, so that one reader can take over and serve the rest.
@@ -38,6 +40,9 @@ MAX_HOLDERS = 2
 
 claims: dict[Hashable, Claim] = {}
 on_reset(claims.clear)
+#: Drawn once in each process, since a system call for each read would show.
+_first_owner = lru_cache(new_owner)
+on_reset(_first_owner.cache_clear)
 
 
 class Claim:
@@ -171,15 +176,15 @@ class Turn:
 
     def _share_answers(self) -> None:
         """Finish the claims whose keys have been answered."""
-        batch = self._batch
-        for key_id in self._claims.keys() & batch.answers.keys():
-            claim, (entry, outcome, reason, _) = self._claims[key_id], batch.answers[key_id]
-            if not refusal_after(outcome, reason):
-                if outcome is Outcome.MISS:
-                    claim.load = batch.last_load
+        answers, claimed = self._batch.answers, self._claims
+        for key_id in [key_id for key_id in claimed if key_id in answers]:
+            claim, (entry, outcome, reason, _) = claimed[key_id], answers[key_id]
+            if outcome is Outcome.MISS:
+                claim.load = self._batch.last_load
+            if reason is None or outcome is Outcome.MISS:
                 claim.entry = entry
             claim.finish()
-            del self._claims[key_id]
+            del claimed[key_id]
 
     def _take_result(self, miss: Miss, claim: Claim, asked: float) -> None:
         batch, entry = self._batch, claim.entry
@@ -199,10 +204,12 @@ class Turn:
     def _fetch_or_load(self, misses: Sequence[Miss], lease: float, deadline: float) -> None:
         batch, pause = self._batch, SHORTEST_POLL
         holders: dict[Key, set[int]] = {}
-        self._owner = owner = new_owner()
+        self._owner = owner = _first_owner() + next_sequence()
         while misses:
             self._leased = [miss.id for miss in misses]  # Until the reply says which.
-            unanswered = batch.from_redis(misses, owner, lease)
+            if not (unanswered := batch.from_redis(misses, owner, lease)):
+                self._leased = ()
+                break
             self._leased = [miss.id for miss, holder in unanswered if holder == owner]
             mine, misses = [], []
             for miss, holder in unanswered:
