@@ -20,7 +20,7 @@ from ..monitoring.figures import PROJECT, Figures
 from ..monitoring.periods import HOUR, PERIODS, QUARTER, WEEK, Period
 from ..operations import actions, cards, controls, switches
 from ..reads.refusals import UNWATCHED
-from . import charts, panels, table
+from . import charts, panels, queues, table
 
 UrlOf = Callable[[str], str]
 #: One cause can raise the same alert for every contract.
@@ -49,6 +49,7 @@ def overview(query: QueryDict, url_of: UrlOf) -> dict[str, Any]:
         "switches": Counter(filter(None, map(table.switch_of, contracts))).most_common(),
         "rankings": {"Why reads missed": panels.misses(plotter.whole)},
         "facts": panels.infrastructure(report),
+        "queues": queues.tables(report),
         "owners": len({contract.owner for contract in contracts}),
         **history_of(None, ACTIONS_SHOWN),
     }

@@ -28,7 +28,7 @@ from ..models import Switch
 from ..monitoring import storage
 from ..operations import actions
 from ..operations.controls import OperationFailed
-from . import advisor, pages
+from . import advisor, pages, queues
 from .controls import CONTROLS, Control
 
 LOG_PATIENCE = 1.0
@@ -98,10 +98,10 @@ class DashboardAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
     def control(self, request: HttpRequest, action: str) -> HttpResponse:
         """Ask for the details, show what they would do, and do it once that is confirmed."""
         self._require(self.has_view_permission(request) and self.has_control_permission(request))
-        if action not in CONTROLS:
+        if not (control := CONTROLS.get(action) or queues.CONTROLS.get(action)):
             raise Http404("There is no such control.")
         contract = _find(request.GET["contract"]) if "contract" in request.GET else None
-        form = CONTROLS[action](request.POST if request.method == "POST" else None, contract)
+        form = control(request.POST if request.method == "POST" else None, contract)
         back = self._url_of(contract.label if contract else None) + pages.view_of(request.GET)
         if form.is_valid() and "confirmed" in request.POST and self._apply(request, form):
             return HttpResponseRedirect(back)

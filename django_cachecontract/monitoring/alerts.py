@@ -106,6 +106,26 @@ KINDS = {
         "CDN purges are failing",
         "Check the purger's address and credentials. The CDN serves old pages until they expire.",
     ),
+    "folding-stopped": Kind(
+        "warning",
+        "Folding has stopped",
+        "Run 'manage.py cachecontract drain' to see why, and check Celery's worker and beat.",
+    ),
+    "amounts-set-aside": Kind(
+        "warning",
+        "A counter set amounts aside",
+        "Mend the row or the column, then retry the amounts. Or discard them.",
+    ),
+    "subscriber-failing": Kind(
+        "warning",
+        "A subscriber is failing",
+        "Fix what its error names. It is retried by itself, and misses nothing.",
+    ),
+    "subscriber-stopped": Kind(
+        "warning",
+        "A subscriber isn't being run",
+        "Check that publish_events, or 'manage.py cachecontract publish', is scheduled.",
+    ),
 }
 
 
@@ -131,11 +151,11 @@ def _alert(kind: str, about: Contract | str, message: str) -> Alert:
     if isinstance(about, Contract):
         subject, owner = about.label, about.owner
     else:
-        subject, owner = about, _project_owner()
+        subject, owner = about, project_owner()
     return Alert(kind=kind, subject=subject, owner=owner, message=message, **KINDS[kind]._asdict())
 
 
-def _project_owner() -> str:
+def project_owner() -> str:
     if owner := config().DEFAULTS.get("owner"):
         return str(owner)
     owners = sorted({contract.owner for contract in registry.contracts().values()})

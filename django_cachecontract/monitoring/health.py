@@ -12,6 +12,8 @@ from django import db
 from ..conf import on_reset
 from ..contracts import registry
 from ..contracts.contract import Contract
+from ..counters.controls import CounterStatus
+from ..events.controls import SubscriberStatus
 from ..freshness.database import aliases
 from ..functions.discovery import declare_fragments
 from ..http import purging
@@ -19,7 +21,7 @@ from ..models import Switch
 from ..models.audits import Audit
 from ..models.statistics import RaisedAlert
 from ..signals import alert_cleared, alert_raised
-from . import alerts, history, periods, probes, statistics, storage, wording
+from . import alerts, history, periods, probes, queues, statistics, storage, wording
 from .alerts import LEVELS, Alert
 from .figures import EXCUSED, PROJECT, Figures, Totals, ranked
 from .history import Sums
@@ -94,6 +96,8 @@ class Report:
     #: None unless a CDN is purged.
     purges: purging.Status | None
     contracts: list[ContractHealth]
+    counters: list[CounterStatus]
+    subscribers: list[SubscriberStatus]
 
 
 @dataclass
@@ -140,6 +144,8 @@ def _report(period: Period) -> Report:
     with suppress(db.Error):  # That database has an alert of its own.
         if purges := purging.status():
             found += alerts.about_purges(purges)
+    counters, subscribers = queues.survey()
+    found += queues.alerts(counters, subscribers)
     for label, contract in contracts.items():
         recent = records.recent.get(label, Figures())
         found += alerts.about_traffic(contract, recent, records.before.get(label, Sums()))
@@ -148,7 +154,7 @@ def _report(period: Period) -> Report:
         found += alerts.about_shadow(contract, records.shadowed_lately.get(label, Figures()))
     described = [_describe(contract, records) for contract in contracts.values()]
     return Report(
-        verdict=_verdict(found, described),
+        verdict=_verdict(found, described, has_queues=bool(counters or subscribers)),
         healthy=all(alert.level == "advice" for alert in found),
         period=period.name,
         alerts=sorted(found, key=lambda alert: LEVELS.index(alert.level)),
@@ -156,14 +162,16 @@ def _report(period: Period) -> Report:
         redis=redis,
         purges=purges,
         contracts=described,
+        counters=counters,
+        subscribers=subscribers,
     )
 
 
-def _verdict(found: list[Alert], contracts: list[ContractHealth]) -> str:
+def _verdict(found: list[Alert], contracts: list[ContractHealth], *, has_queues: bool) -> str:
     if urgent := sum(alert.level != "advice" for alert in found):
         return f"{wording.count(urgent, 'alert')} to act on"
     if not contracts:
-        return "Nothing is declared"
+        return HEALTHY if has_queues else "Nothing is declared"
     if all(each.mode == "off" for each in contracts):
         return "Caching is off"
     in_use = [each for each in contracts if each.reads] or contracts

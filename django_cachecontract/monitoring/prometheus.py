@@ -16,7 +16,7 @@ from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamil
 from prometheus_client.registry import Collector, CollectorRegistry
 
 from ..tallies import OUTCOMES
-from . import health, history, storage
+from . import health, history, queues, storage
 from .figures import DEFENCES, PROJECT, Figures
 from .periods import ALL_TIME, QUARTER
 
@@ -110,6 +110,7 @@ def _gauges(report: health.Report) -> Iterator[Metric]:
     ):
         by_alias = {(d.alias,): getattr(d, attribute) for d in report.databases if d.caches}
         yield _gauge(name, text, ["database"], by_alias)
+    yield from (_gauge(*each) for each in queues.gauges(report.counters, report.subscribers))
     if report.redis:
         yield _gauge("redis_up", "1 if Redis answered.", [], {(): not report.redis.error})
 

@@ -71,8 +71,12 @@ class Card:
         ]
 
     def as_markdown(self) -> str:
-        lines = [f"| {title} | {_as_text(text)} |" for title, text in self.rows()]
-        return "\n".join([f"## `{self.label}`", "", "| Term | Value |", "|---|---|", *lines])
+        return in_markdown(self.label, self.rows())
+
+
+def in_markdown(label: str, rows: list[tuple[str, str]]) -> str:
+    lines = [f"| {title} | {_as_text(text)} |" for title, text in rows]
+    return "\n".join([f"## `{label}`", "", "| Term | Value |", "|---|---|", *lines])
 
 
 _TITLES = {

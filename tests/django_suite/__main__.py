@@ -75,16 +75,17 @@ def main():
             "queries": options.queries,
         }
         labels = options.labels or (WRITES + READS * options.queries).split()
-        return subprocess.run(
-            [sys.executable, "runtests.py", "--settings=suite_settings", "--parallel=1", *labels],
-            cwd=tests,
-            env=os.environ
-            | {
-                "CACHECONTRACT_SUITE": json.dumps(given),
-                "PYTHONPATH": os.pathsep.join(map(str, [Path(__file__).parent, ROOT])),
-            },
-            stdin=subprocess.DEVNULL,
-        ).returncode
+        environment = os.environ | {
+            "CACHECONTRACT_SUITE": json.dumps(given),
+            "PYTHONPATH": os.pathsep.join(map(str, [Path(__file__).parent, ROOT])),
+        }
+        command = [sys.executable, "runtests.py", "--settings=suite_settings", "--parallel=1"]
+        failed = False
+        # A few apps at a time: each TransactionTestCase empties every installed model's table.
+        for start in range(0, len(labels), 7):
+            arguments = [*command, "--noinput", *labels[start : start + 7]]
+            failed |= bool(subprocess.run(arguments, cwd=tests, env=environment).returncode)
+        return failed
 
 
 sys.exit(main())

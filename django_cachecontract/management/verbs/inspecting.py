@@ -7,10 +7,11 @@ from collections.abc import Iterator
 
 from django.core.management.base import CommandError
 
-from ...monitoring import health, probes
+from ...monitoring import health, probes, queues
 from ...monitoring.wording import as_json, count, duration, percent, table
 from ...operations import audit, cards
 from ...operations.arguments import find_contract, find_contracts
+from ...operations.queue_cards import QueueCard, queue_cards
 from .base import Verb, add_contract, seconds, whole_number
 
 #: Seconds. Redis may lack entries that processes are serving, and only they can check those.
@@ -29,7 +30,7 @@ class Status(Verb):
         if json:
             self.command.stdout.write(as_json(report))
         else:
-            self.say("\n".join([*_stores(report), "", *_contracts(report), ""]))
+            self.say("\n".join([*_stores(report), "", *_contracts(report), *_queues(report), ""]))
             self.say("\n".join(["", *map(str, report.alerts), f"{report.verdict}."]))
         if not report.healthy:
             raise CommandError("The cache is unhealthy.")
@@ -67,6 +68,15 @@ def _contracts(report: health.Report) -> Iterator[str]:
     for contract in report.contracts:
         if contract.shadow:
             yield f"{contract.label} in shadow mode: {contract.shadow}."
+
+
+def _queues(report: health.Report) -> Iterator[str]:
+    if report.counters:
+        yield from ["", *table([queues.COUNTER_TITLES, *map(queues.counter_row, report.counters)])]
+    if report.subscribers:
+        rows = map(queues.subscriber_row, report.subscribers)
+        yield from ["", *table([queues.SUBSCRIBER_TITLES, *rows])]
+    yield from (f"{each.name}: {each.last_error}" for each in report.subscribers if each.failures)
 
 
 class Audit(Verb):
@@ -113,7 +123,9 @@ class Cards(Verb):
         )
 
     def run(self, contract: str | None, format: str, **options: object) -> None:
-        found = [cards.card(each) for each in find_contracts(contract)]
+        found: list[cards.Card | QueueCard] = [*queue_cards(contract)]
+        if contract is None or not found:
+            found[:0] = map(cards.card, find_contracts(contract))
         pages = [as_json(found)] if format == "json" else [card.as_markdown() for card in found]
         if contract is None and format != "json" and (reasons := cards.skipped()):
             pages.append(cards.skipped_as_markdown(reasons))
