@@ -75,7 +75,11 @@ def start_task(task_id: str, **kwargs: object) -> None:
     # An eager task runs inside its caller, whose writes it must see. Like any other, it gets no
     # tenant and no cached queries, so that it behaves in tests as it will on a worker.
     scope = Scope(current_scope.get())
-    tokens = [current_scope.set(scope), current_tenant.set(None), query_block.set(None)]
+    tokens: list[Token[Any]] = [
+        current_scope.set(scope),
+        current_tenant.set(None),
+        query_block.set(None),
+    ]
     _task_tokens.setdefault(task_id, []).append(tokens)
     if needs_early_check():
         check_early(scope)

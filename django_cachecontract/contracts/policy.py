@@ -32,7 +32,7 @@ class Policy:
 def read_policy(declared: Container[type[Model]]) -> Policy:
     """``declared`` holds the models that have a ``CachedQueries`` of their own, which wins."""
     policy = Policy()
-    entries: dict[object, tuple[object, CachedQueries | None]] = {}
+    entries: dict[object, tuple[str, CachedQueries | None]] = {}
     for key in config().QUERIES:
         try:
             target = _target(key)

@@ -78,12 +78,9 @@ def kind_of(declaration: object) -> Kind:
 
 
 def _is_usable(declaration: Any) -> bool:
-    return (
-        isinstance(declaration, tuple(kinds))
-        and isinstance(declaration.name, str)
-        and declaration.name.isidentifier()
-        and not declaration.name.startswith("_")
-    )
+    name = getattr(declaration, "name", None)
+    is_attribute = isinstance(name, str) and name.isidentifier() and not name.startswith("_")
+    return is_attribute and isinstance(declaration, tuple(kinds))
 
 
 def declared_for(model: type[Model]) -> dict[str, Declaration]:

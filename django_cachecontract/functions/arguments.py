@@ -174,7 +174,7 @@ def _parts_of(value: Any) -> dict[str, object] | None:
         return {"self": value.__self__, "function": value.__func__}
     if isinstance(value, FunctionType):
         return None if "<" in value.__qualname__ else {"name": _name(value)}
-    kind = type(value)
+    kind: Any = type(value)
     if kind is object or kind.__new__ is not object.__new__:
         return None  # A base that is written in C may hold more than the attributes show.
     slots = {

@@ -20,8 +20,8 @@ from ..planning.plans import Key, Plan, QueryPlan, rows_of
 from .instances import IMMUTABLE
 from .observation import Computation, QueryPlanner
 from .outcomes import Reason
+from .rows import CHANGED_MANAGER, RowSource, Unshared, read_all_with_orm, read_with_orm
 from .source import LoadContext, Loaded, Source
-from .sources import CHANGED_MANAGER, RowSource, Unshared, read_all_with_orm, read_with_orm
 
 _COPIER_BYTES = 400
 
@@ -43,7 +43,8 @@ class Copier:
         value, routes = pickle.load(stream), pickle.load(stream)
         self.routes = {apps.get_model(label): alias for label, alias in routes}
         is_shareable = type(value) in IMMUTABLE
-        self.value, self._pickled = (value, None) if is_shareable else (None, raw)
+        self.value: object = value if is_shareable else None
+        self._pickled = None if is_shareable else raw
 
     def __call__(self) -> Any:
         if router.routers:
@@ -108,7 +109,7 @@ class ComputedSource(Source):
             return None
         copier, contract = Copier(raw), self.plan.contract
         # Another process may have been the one to see what this contract reads.
-        if contract.may_be_sensitive and any(map(access_data, copier.routes)):
+        if contract.may_be_sensitive and any(access_data(model) for model in copier.routes):
             contract.sensitive = True
         return copier
 

@@ -34,8 +34,8 @@ from ..planning.tables import table_name, tables, tables_read
 from ..planning.watches import Watch, by_table
 from .outcomes import Reason
 from .refusals import report_refusal
+from .rows import fetch_rows
 from .source import LoadContext, computing
-from .sources import fetch_rows
 
 MAX_PLANNED_QUERIES = 256
 
