@@ -6,7 +6,7 @@ import logging
 import threading
 from collections.abc import Collection
 from contextlib import suppress
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from django import db
 from django.db import connections, router
@@ -60,7 +60,7 @@ class Database:
 
     deployment: ClassVar[Deployment] = Deployment()
     #: Whether no other connection reads or writes what this one sees.
-    is_private = is_sandbox = False
+    is_private = False
 
     def __init__(self, state: ConnectionState) -> None:
         self.alias = state.connection.alias
@@ -158,6 +158,9 @@ class Database:
         try:
             if not follower.sync(state, sequence, max_stale):
                 return False
+            if state.dialect.has_row_security and not follower.ledger:
+                # It may be turned on at any time, and without Redis no drainer would tell us.
+                self.catalog.refresh(state, max(MAX_AGE, max_stale / 2))
             return follower is self.follower and self.identity == self.catalog.identity
         except db.Error:
             logger.debug("The outbox can't be read.", exc_info=True)
@@ -214,7 +217,6 @@ def deployed(state: ConnectionState) -> Database:
     alias = state.connection.alias
     database = databases.get(alias) or databases.setdefault(alias, Database(state))
     database.plans.follow_registry(state)
-    database.plans.complete(state)
     return database
 
 
@@ -253,11 +255,3 @@ def forget(alias: str) -> None:
 def _forget_all() -> None:
     for alias in list(databases):
         forget(alias)
-
-
-def __getattr__(name: str) -> Any:
-    if name != "Sandbox":
-        raise AttributeError(name)
-    from importlib import import_module
-
-    return import_module(f"{__package__}.sandbox").Sandbox

@@ -27,13 +27,13 @@ from __future__ import annotations
 import secrets
 from collections.abc import Collection
 from datetime import timedelta
-from itertools import islice
 
 import msgspec
 from django.db.models import QuerySet
 from django.db.models.functions import Now
 
 from ..backends.connection_state import ConnectionState
+from ..backends.databases.base import in_parts
 from ..models import ListedWatch, Log
 from ..outbox import log, upkeep
 from ..planning.changes import Change
@@ -47,7 +47,6 @@ ROUND = 24 * 3_600
 #: The digest of a row that is no watch. Its time is the last round's, if that left work to do.
 LAST_ROUND = "last round"
 _RENEWED_AGE = timedelta(minutes=1)
-_MAX_PARAMETERS = 900
 
 
 def decode(definition: str) -> Watch | None:
@@ -110,6 +109,5 @@ def _rows(state: ConnectionState) -> QuerySet[ListedWatch]:
 
 
 def _rows_of(state: ConnectionState, watches: Collection[Watch]) -> list[QuerySet[ListedWatch]]:
-    digests = iter(sorted(watch.id for watch in watches))
-    parts = iter(lambda: list(islice(digests, _MAX_PARAMETERS)), [])
+    parts = in_parts(sorted(watch.id for watch in watches))
     return [_rows(state).filter(digest__in=part) for part in parts]

@@ -49,7 +49,7 @@ class Sandbox(Database):
     It lives in process memory alone, and counts the end of each outermost ``atomic()`` as a commit.
     """
 
-    is_private = is_sandbox = True
+    is_private = True
 
     def __init__(self, state: ConnectionState) -> None:
         super().__init__(state)

@@ -15,8 +15,10 @@ from ..planning.tables import table_name
 
 #: Seconds between asking whether the tables' definitions have changed.
 CHECK_EVERY = 1.0
-#: Seconds between reading them again regardless, for the changes that the cheap question misses.
+#: Seconds between reading them again, where the database has no cheap way to ask that...
 REREAD_EVERY = 30.0
+#: ...and where it has, for the changes that the question misses, such as another table's trigger.
+REREAD_ANYWAY = 300.0
 MAX_SCHEMAS = 1_000
 
 
@@ -83,7 +85,8 @@ class TableFactsCache:
         version = state.dialect.schema_version(
             state.query, sorted(set().union(*spellings.values()))
         )
-        if version == copy.version and now - copy.read < REREAD_EVERY:
+        patience = REREAD_EVERY if version is None else REREAD_ANYWAY
+        if version == copy.version and now - copy.read < patience:
             return
         known = copy.facts
         facts = {

@@ -6,20 +6,19 @@ This is plain SQL because, without Celery, requests pay for it, and the ORM woul
 from __future__ import annotations
 
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from django.db import OperationalError
 
 from ..backends.connection_state import ConnectionState
+from ..backends.databases.base import in_parts
 from ..conf import config
 from ..models.bookkeeping import UNNUMBERED
 from ..planning.changes import Change
 from . import log
 
 Result = TypeVar("Result")
-#: MariaDB turns a list of a thousand values into a join, which may scan the table.
-_MAX_LISTED = 900
 
 
 class Tidied(NamedTuple):
@@ -51,7 +50,8 @@ def tidy(state: ConnectionState, prefix: str) -> Tidied:
             horizon = found[0][1] if len(found) < log.BATCH_ROWS else None
             query(f"UPDATE {extent} SET last_batch = {batch}{log.set_horizon_sql(horizon)}")
             assignments = f"batch = {batch}, numbered = {dialect.seconds_ago(0)}"
-            for listed in _lists([row[0] for row in found]):
+            for part in in_parts([row[0] for row in found]):
+                listed = ", ".join(map(str, part))
                 query(f"UPDATE {rows}{dialect.by_key} SET {assignments} WHERE mark IN ({listed})")
         return len(found)
 
@@ -60,14 +60,7 @@ def tidy(state: ConnectionState, prefix: str) -> Tidied:
         old = [batch for batch, is_expired in found if is_expired]
         if old:
             query(f"UPDATE {extent} SET pruned_through = {max(old)}")
-            condition = f"batch <= {max(old)}"
-            if not dialect.by_key:
-                query(f"DELETE FROM {rows} WHERE {condition}")
-                return len(old)
-            for listed in _lists(
-                [row[0] for row in query(f"SELECT mark FROM {rows} WHERE {condition}")]
-            ):
-                query(f"DELETE {rows} FROM {rows}{dialect.by_key} WHERE mark IN ({listed})")
+            dialect.delete_outbox_rows(query, rows, f"batch <= {max(old)}")
         return len(old)
 
     if log.take_restore(state):
@@ -81,11 +74,6 @@ def tidy(state: ConnectionState, prefix: str) -> Tidied:
         return Tidied(number(last_batch) if can_number else 0, prune() if can_prune else 0)
 
     return (with_log_locked(state, prefix, work) if can_number or can_prune else None) or Tidied()
-
-
-def _lists(outbox_ids: list[int]) -> Iterator[str]:
-    for start in range(0, len(outbox_ids), _MAX_LISTED):
-        yield ", ".join(map(str, outbox_ids[start : start + _MAX_LISTED]))
 
 
 def with_log_locked(

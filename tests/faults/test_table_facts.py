@@ -3,6 +3,7 @@
 import pytest
 
 from django_cachecontract.freshness.database import open_database
+from tests.faults.tools import drain, is_hit, new_ticket, warm, warm_on_redis
 from tests.harness import wait_until
 
 pytestmark = pytest.mark.stacks("sqlite-embedded", "postgres-embedded", "mariadb-redis")
@@ -89,3 +90,30 @@ def test_what_only_postgresql_has(stack, run):
     assert parent.row_security and parent.has_rules and facts("facts_view").row_security
     assert (parent.privileges, child.privileges) == ({"SELECT", "DELETE"}, set())
     assert [c.name for c in child.columns.values() if c.merges_spellings] == ["padded"]
+
+
+@pytest.mark.stacks("postgres-embedded", "postgres-redis")
+def test_a_process_that_only_hits_learns_of_row_security(stack):
+    """With Redis, its contract's bound is an hour, so that only the drainer can tell it."""
+    ticket, reader, run = new_ticket(), stack.process(), stack.raw_connection().execute
+    contract = "patient" if stack.redis else "by_id"
+    drain()
+    reader.call(warm_on_redis if stack.redis else warm, ticket, contract)
+    run("ALTER TABLE app_ticket ENABLE ROW LEVEL SECURITY")
+    stack.callback(run, "ALTER TABLE app_ticket DISABLE ROW LEVEL SECURITY")
+
+    def is_refused():
+        drain()
+        return not any(reader.call(is_hit, ticket, contract) for _ in range(3))
+
+    wait_until(is_refused, interval=0.1)
+
+
+@pytest.mark.stacks("postgres-embedded")
+def test_a_collation_that_ignores_case_on_postgresql(stack, run):
+    options = "provider = icu, locale = 'und-u-ks-level2', deterministic = false"
+    run(f"CREATE COLLATION facts_loose ({options})")
+    stack.callback(run, "DROP COLLATION facts_loose CASCADE")
+    assert not facts("facts_a").columns["code"].merges_spellings
+    run("ALTER TABLE facts_a ALTER code TYPE varchar(9) COLLATE facts_loose")
+    wait_until(lambda: facts("facts_a").columns["code"].merges_spellings)

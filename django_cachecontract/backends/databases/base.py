@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -14,6 +14,13 @@ from .facts import TableFacts
 Query = Callable[..., list[Any]]
 #: Migrations create this table last, so where it exists the others do.
 LAST_TABLE = "cachecontract_switch"
+#: SQLite takes 999 parameters. MariaDB turns a list of 1,000 into a join, which may scan a table.
+_MAX_LISTED = 900
+
+
+def in_parts(values: Sequence[Any]) -> Iterator[Sequence[Any]]:
+    """Parts that are each short enough to list in one statement."""
+    return (values[start : start + _MAX_LISTED] for start in range(0, len(values), _MAX_LISTED))
 
 
 class Location(NamedTuple):
@@ -35,8 +42,9 @@ class Dialect:
     lock_for = {"UPDATE": " FOR UPDATE", "DELETE": " FOR UPDATE"}
     #: The same, for a SELECT in an unobtrusive transaction.
     lock_if_free = " FOR UPDATE"
-    #: Goes after the outbox's name, where a write could lock rows that it only scans.
+    #: Goes after the outbox's name, where an UPDATE could lock rows that it only scans.
     by_key = ""
+    has_row_security = False
     #: SQL for the schemas in which names are looked up.
     path_sql = "NULL"
 
@@ -101,9 +109,9 @@ class Dialect:
         """Equal for two connections only if they get the same facts."""
         return None
 
-    def describe(self, query: Query, tables: Collection[str]) -> tuple[list[str], bool]:
-        """The schemas that hold these tables now, and whether any has row-level security."""
-        return [], False
+    def delete_outbox_rows(self, query: Query, outbox: str, condition: str) -> None:
+        """Without meeting the lock on any other row."""
+        query(f"DELETE FROM {outbox} WHERE {condition}")
 
     @contextmanager
     def unobtrusive_transaction(self, connection: Connection, query: Query) -> Iterator[None]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from ...planning.lexer import paths, tokens_of
 
@@ -55,14 +56,16 @@ _MODIFIERS = {"ONLY", "TABLE", "OR", "IGNORE", "REPLACE", "ABORT", "FAIL", "ROLL
 
 def tables_written(bodies: Iterable[str | None], vendor: str) -> set[str]:
     """The tables that these triggers' bodies are seen to write. One named at run time is missed."""
-    found = set()
-    for body in bodies:
-        tokens = [token for token in tokens_of(body or "", vendor) if token.text not in _MODIFIERS]
-        previous = ""
-        for before, parts in paths(tokens):
-            if before in ("INTO", "UPDATE", "TRUNCATE") or (previous, before) == ("DELETE", "FROM"):
-                found.add(parts[-1])
-            previous = before
+    return {table for body in bodies for table in _written_by(body or "", vendor)}
+
+
+@lru_cache(maxsize=2_000)
+def _written_by(body: str, vendor: str) -> list[str]:
+    found, previous = [], ""
+    for before, parts in paths([t for t in tokens_of(body, vendor) if t.text not in _MODIFIERS]):
+        if before in ("INTO", "UPDATE", "TRUNCATE") or (previous, before) == ("DELETE", "FROM"):
+            found.append(parts[-1])
+        previous = before
     return found
 
 

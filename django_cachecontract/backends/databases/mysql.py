@@ -12,7 +12,7 @@ from django.db.transaction import atomic
 
 from ...compat.connections import Connection
 from ...planning.tables import table_name
-from .base import LAST_TABLE, Dialect, Location, Query
+from .base import LAST_TABLE, Dialect, Location, Query, in_parts
 from .facts import OUR_TRIGGERS, ColumnFacts, TableFacts, behind_view, tables_written
 
 _NO_DATABASE, _ACCESS_DENIED, _NO_SUCH_TABLE = 1046, 1142, 1146
@@ -109,6 +109,15 @@ class MySQL(Dialect):
 
     def session_key(self, query: Query) -> object:
         return query("SELECT DATABASE()")[0]
+
+    def delete_outbox_rows(self, query: Query, outbox: str, condition: str) -> None:
+        # A DELETE may scan the table whatever the hint, unless it joins a list to the primary key.
+        for part in in_parts(query(f"SELECT mark FROM {outbox} WHERE {condition}")):
+            listed = " UNION ALL ".join(f"SELECT {outbox_id} AS id" for (outbox_id,) in part)
+            query(
+                f"DELETE {outbox} FROM ({listed}) listed "
+                f"STRAIGHT_JOIN {outbox}{self.by_key} ON mark = id"
+            )
 
     @contextmanager
     def unobtrusive_transaction(self, connection: Connection, query: Query) -> Iterator[None]:
