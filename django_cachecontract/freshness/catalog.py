@@ -88,7 +88,6 @@ class Catalog:
     def forget_tables(self) -> None:
         self.prefix, self.checked = None, clock.NEVER
         self.tables.forget()
-        self.revision += 1
 
     def _tables_changed(self, is_news: bool) -> None:
         self.revision += 1

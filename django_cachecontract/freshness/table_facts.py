@@ -62,6 +62,7 @@ class TableFactsCache:
 
     def forget(self) -> None:
         self._copies = {}
+        self._on_change(False)  # So that whoever relies on the facts asks again.
 
     def _copy_for(self, state: ConnectionState) -> _Copy:
         key: object = state.schema
@@ -70,7 +71,6 @@ class TableFactsCache:
         if (copy := self._copies.get(key)) is None:
             if len(self._copies) >= MAX_SCHEMAS:
                 self.forget()
-                self._on_change(False)  # So that whoever relies on the facts asks again.
             copy = self._copies.setdefault(key, _Copy())
         return copy
 
