@@ -16,7 +16,7 @@ from django_cachecontract.backends import connection_state, memory
 from django_cachecontract.backends.redis import client, ledger
 from django_cachecontract.contracts import registry
 from django_cachecontract.freshness import database
-from django_cachecontract.reads.reader import reader_for
+from django_cachecontract.reads.reader import readers_of
 
 _Memory, _Client = memory.Memory, client.RedisClient
 
@@ -30,7 +30,7 @@ class Simulation(ExitStack):
         super().__init__()
         self.time = clock.now()
         self.current = None
-        self.readers = [reader_for(contract) for contract in contracts]
+        self._labels = [contract.label for contract in contracts]
         #: Called before each I/O, and after each Redis command.
         self.at_io = lambda: None
         source = ledger._SCRIPT.source.replace(b"redis.call('TIME')", b"{0, clock}")
@@ -69,8 +69,12 @@ class Simulation(ExitStack):
         self.current = process
         self._put_state(process.state if process else self._outside)
 
+    def _readers(self):
+        """Those of cached queries come and go."""
+        return [reader for label in self._labels for reader in readers_of(label)]
+
     def _take_state(self):
-        readers = [dict(vars(reader)) for reader in self.readers]
+        readers = {reader: dict(vars(reader)) for reader in self._readers()}
         shared = dict(database.databases), dict(connection_state.uncommitted)
         return connections["default"], *shared, readers
 
@@ -82,8 +86,8 @@ class Simulation(ExitStack):
         ]:
             live.clear()
             live.update(kept)
-        for index, reader in enumerate(self.readers):
-            vars(reader).update(readers[index]) if readers else reader._forget()
+        for reader in self._readers():
+            vars(reader).update(readers[reader]) if reader in readers else reader._forget()
         memory.memory.cache_clear()
         client.redis_client.cache_clear()
 
@@ -93,7 +97,7 @@ class SimulatedProcess:
         self.simulation = simulation
         self.connection = connections.create_connection("default")
         self.connection.execute_wrappers.append(self._execute)
-        self.state = (self.connection, {}, {}, None)
+        self.state = (self.connection, {}, {}, {})
         self.context = contextvars.Context()
         self.is_dead = False
         #: None, "requests" (Redis hears nothing) or "replies" (it acts, but doesn't answer).
