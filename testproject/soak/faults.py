@@ -17,12 +17,20 @@ def kill_a_writer(crew, redis, chance):
     chance.choice(crew.writers).kill()
 
 
+def kill_an_adder(crew, redis, chance):
+    chance.choice(crew.adders).kill()
+
+
+def kill_a_folder_and_publisher(crew, redis, chance):
+    chance.choice(crew.keepers).kill()
+
+
 def kill_a_writer_after_its_commit(crew, redis, chance):
     os.kill(chance.choice(crew.writers).pid, CRASH)
 
 
 def pause_a_process(crew, redis, chance):
-    process = chance.choice(crew.readers + crew.writers)
+    process = chance.choice(crew.everyone)
     os.kill(process.pid, signal.SIGSTOP)
     time.sleep(chance.uniform(0, 1.5))
     os.kill(process.pid, signal.SIGCONT)
@@ -65,6 +73,7 @@ def schedule(chance, with_redis):
     for calm in OPENING_CALMS:
         yield kill_a_writer_after_its_commit, calm
     faults = [kill_a_reader, kill_a_writer, pause_a_process, *[kill_a_writer_after_its_commit] * 4]
+    faults += [kill_an_adder, kill_a_folder_and_publisher]
     if with_redis:
         faults += [hang_redis, kill_redis, restore_redis, flush_redis, evict_keys]
     while True:

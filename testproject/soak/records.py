@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 MAX_STALE = 1.0
 TENANTS, NUMBERS = range(1, 5), range(100)
+#: The primary keys of the rows that are counted in.
+TALLIES = range(1, 8_001)
 #: The version that writers set in transactions that they then roll back.
 UNCOMMITTED = -1
 

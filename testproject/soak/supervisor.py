@@ -19,16 +19,20 @@ from tests.harness.servers import PostgreSQL, Redis
 from . import records
 from .site import setup
 
-READERS, WRITERS = 3, 2
+READERS, WRITERS, ADDERS, KEEPERS = 3, 2, 2, 2
 SETTLING = 0.3
 
 
 class Crew:
     """The worker processes."""
 
-    def __init__(self, workers, directory, chance):
-        self.workers, self.directory, self.chance = workers, directory, chance
-        self.readers, self.writers = [], []
+    def __init__(self, workers, queues, directory, chance):
+        self.workers, self.queues, self.directory, self.chance = workers, queues, directory, chance
+        self.readers, self.writers, self.adders, self.keepers = [], [], [], []
+
+    @property
+    def everyone(self):
+        return self.readers + self.writers + self.adders + self.keepers
 
     def replace_the_dead(self):
         """Returns whether there were any."""
@@ -36,6 +40,8 @@ class Crew:
         for team, size, role in (
             (self.readers, READERS, self.workers.reader),
             (self.writers, WRITERS, self.workers.writer),
+            (self.adders, ADDERS, self.queues.adder),
+            (self.keepers, KEEPERS, self.queues.keeper),
         ):
             for process in team:
                 if process.exitcode not in (None, -signal.SIGKILL):
@@ -49,12 +55,12 @@ class Crew:
         return started
 
     def dismiss(self):
-        for process in self.readers + self.writers:
+        for process in self.everyone:
             process.kill()
             process.join()
 
 
-def soak(reads, seed, embedded, without_watermark):
+def soak(reads, adds, seed, embedded, without_watermark):
     """Print the report, and return whether every promise held."""
     with ExitStack() as stack:
         postgres = stack.enter_context(PostgreSQL(*setup.COMMIT_TIMES))
@@ -66,10 +72,11 @@ def soak(reads, seed, embedded, without_watermark):
 
             Report.watermark_age = 0
         began = time.monotonic()
-        injected = _run(redis, directory, reads, seed)
+        injected = _run(redis, directory, reads, adds, seed)
         seconds = time.monotonic() - began
         commits = setup.commit_times(postgres)
         verdict = records.judge(records.all_reads(directory), commits)
+        lines = _judge_queues(directory, commits, verdict)
         failures = [path.read_text() for path in directory.glob("*.failure")]
 
     verdict.broken["failed reads or writes"] = len(failures)
@@ -77,6 +84,7 @@ def soak(reads, seed, embedded, without_watermark):
     print(
         f"{injected.total()} faults:", *(f"{n} {name}" for name, n in injected.items()), sep="\n  "
     )
+    print(*lines, sep="\n")
     print(f"served from cache: {verdict.hits / max(verdict.reads, 1):.1%}")
     print(f"replaced values served: {verdict.replaced:,}")
     print(f"worst staleness: {verdict.worst_staleness:.3f} s (max_stale {records.MAX_STALE:g} s)")
@@ -87,19 +95,35 @@ def soak(reads, seed, embedded, without_watermark):
     return not verdict.broken.total()
 
 
-def _run(redis, directory, reads, seed):
-    from . import faults, workers  # They import the models.
+def _judge_queues(directory, commits, verdict):
+    from . import queues
+    from .site.models import Counter
+
+    time.sleep(1.1)  # Until a killed publisher's lease has run out.
+    queues.catch_up(directory)
+    pks = {(row.tenant_id, row.number): row.pk for row in Counter.objects.all()}
+    judged = [queues.judge_counters(directory), queues.judge_events(directory, commits, pks)]
+    for _, broken in judged:
+        verdict.broken.update(broken)
+    return [line for line, _ in judged]
+
+
+def _run(redis, directory, reads, adds, seed):
+    from . import faults, queues, workers  # They import the models.
+
+    if adds:
+        queues.rest = 0
 
     chance, injected = random.Random(seed), Counter()
-    crew = Crew(workers, directory, random.Random(seed))
+    crew = Crew(workers, queues, directory, random.Random(seed))
     schedule = faults.schedule(random.Random(seed), with_redis=bool(redis))
     signal.signal(workers.CRASH, workers.crash_at_next_delivery)  # Workers inherit this.
     tqdm.monitor_interval = 0  # No thread, since this process forks.
-    done, next_fault = 0, time.monotonic() + 1.5
+    done, added, next_fault = 0, 0, time.monotonic() + 1.5
     try:
         crew.replace_the_dead()
         with tqdm(total=reads, unit=" reads", disable=None, leave=False) as progress:
-            while done < reads or injected.total() <= len(faults.OPENING_CALMS):
+            while done < reads or added < adds or injected.total() <= len(faults.OPENING_CALMS):
                 # A new process drains as it starts, so none starts until the calm is over.
                 if time.monotonic() > next_fault and crew.replace_the_dead():
                     next_fault = time.monotonic() + SETTLING
@@ -108,6 +132,7 @@ def _run(redis, directory, reads, seed):
                     fault(crew, redis, chance)
                     injected[fault.__name__.replace("_", " ").replace("redis", "Redis")] += 1
                     next_fault = time.monotonic() + calm
+                    added = adds and queues.count_adds()
                 time.sleep(0.05)
                 done = records.count_reads(directory)
                 progress.update(done - progress.n)

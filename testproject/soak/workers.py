@@ -6,12 +6,14 @@ import signal
 import time
 import traceback
 from contextlib import nullcontext
+from functools import partial
 
 from django.db import transaction
 from django.db.models import F
 
 from django_cachecontract import scope, tallies, tenant
 from django_cachecontract.capture import delivery
+from django_cachecontract.queries import cached_queries
 
 from .records import LAYOUT, NUMBERS, TENANTS, UNCOMMITTED
 from .site.models import Counter
@@ -67,14 +69,31 @@ def writer(chance, records):
 
 
 def _read(chance, records, owner, number, written=0):
-    cached = Counter.cached.by_number if chance.random() < 0.7 else Counter.cached.numbered
-    events = tallies.of(cached.contract.label).events
+    if chance.random() < 0.35:
+        label, read = f"{Counter._meta.label}.queries", partial(_query, chance, owner, number)
+    else:
+        cached = Counter.cached.by_number if chance.random() < 0.7 else Counter.cached.numbered
+        label, read = cached.contract.label, partial(cached.get, number)
+    counts = tallies.of(label)
     with tenant(owner):
-        loads, began = events["loads"], time.time()
-        found = cached.get(number)
+        before, began = counts.miss + counts.bypass, time.time()
+        found = read()
     [row] = found if isinstance(found, list) else [found]
-    answer = (row.tenant_id, row.number, row.version, written, events["loads"] == loads)
+    answer = (
+        row.tenant_id,
+        row.number,
+        row.version,
+        written,
+        counts.miss + counts.bypass == before,
+    )
     records.write(LAYOUT.pack(began, owner, number, *answer))
+
+
+@cached_queries()
+def _query(chance, owner, number):
+    if chance.random() < 0.5:
+        return Counter.objects.get(tenant=owner, number=number)
+    return list(Counter.objects.filter(tenant=owner, number=number).select_related("tenant"))
 
 
 def crash_at_next_delivery(*signal_and_frame):

@@ -8,7 +8,7 @@ from django.db import connection
 
 from tests.harness.databases import PostgreSQLDatabases
 
-from ..records import NUMBERS, TENANTS
+from ..records import NUMBERS, TALLIES, TENANTS
 
 #: PostgreSQL's arguments.
 COMMIT_TIMES = ("-c", "track_commit_timestamp=on")
@@ -34,11 +34,12 @@ def set_up(postgres, redis):
         LOGGING={"version": 1, "loggers": {"django_cachecontract": {"level": "ERROR"}}},
     )
     django.setup()
-    from .models import Counter, Tenant
+    from .models import Counter, Tally, Tenant
 
     call_command("migrate", run_syncdb=True, verbosity=0, skip_checks=True)
     Tenant.objects.bulk_create(Tenant(pk=pk) for pk in TENANTS)
     Counter.objects.bulk_create(Counter(tenant_id=pk, number=n) for pk in TENANTS for n in NUMBERS)
+    Tally.objects.bulk_create(Tally(pk=pk, tenant_id=TENANTS[0]) for pk in TALLIES)
     connection.close()
     with postgres.connect() as raw:
         raw.execute(_HISTORY)
