@@ -59,8 +59,8 @@ class _OnSubscriber(Control):
         name = registry.find(self.cleaned_data["name"]).name
         self.act(name)
         return [
-            f"{name} is {'paused' if each.paused else 'active'} in {each.database!r}, with "
-            f"{wording.count(each.backlog, 'change')} waiting."
+            f"The subscriber {name} is {'paused' if each.paused else 'active'} in "
+            f"{each.database!r}, with {wording.count(each.backlog, 'change')} waiting."
             for each in subscribers.status()
             if each.name == name
         ]

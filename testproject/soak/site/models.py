@@ -37,6 +37,7 @@ class Tally(models.Model):  # noqa: DJ008
         cache_contracts = [
             BufferedCounter(name="exact", field="exact", **TERMS),
             BufferedCounter(name="lossy", field="lossy", max_loss=1, **TERMS),
+            CachedQueries(**TERMS),
         ]
 
 
