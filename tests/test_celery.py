@@ -1,6 +1,11 @@
 """A real worker, with beat and the shop's schedule."""
 
+import json
+import os
+import re
 import signal
+import subprocess
+import sys
 import time
 from unittest import mock
 
@@ -8,9 +13,11 @@ import pytest
 from celery import shared_task
 from django.conf import settings
 
-from django_cachecontract import tallies
+from django_cachecontract import tallies, tenant
+from tests.app.models.counted import Clip, Genre, Hashtag
 from tests.app.models.notices import Notice
-from tests.harness import ProcessDied, die, loads, wait_until
+from tests.harness import ROOT, ProcessDied, die, loads, wait_until
+from tests.harness.factories import ShopFactory
 
 
 def read(pk):
@@ -75,3 +82,58 @@ def test_each_task_runs_in_its_own_scope(stack):
     notice.text = "second"
     notice.save()
     assert worker.call(read_twice, notice.pk) == [["second", "second"], 1]
+
+
+STORE_THE_SCHEDULE = """
+import json, sys, django
+from celery import Celery
+from django.conf import settings
+from django.core.management import call_command
+
+settings.configure(
+    INSTALLED_APPS=["django_celery_beat"],
+    DATABASES={"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": "beat.sqlite3"}},
+)
+django.setup()
+call_command("migrate", verbosity=0)
+from django_celery_beat.schedulers import DatabaseScheduler
+
+app = Celery(broker="memory://")
+app.conf.update(beat_schedule=json.loads(sys.argv[1]), result_expires=None)
+entries = DatabaseScheduler(app).all_as_schedule()
+print(json.dumps({name: entry.options.get("expires") for name, entry in entries.items()}))
+"""
+
+
+def documented_schedule():
+    source = re.search(r"```python\n(.*?)```", (ROOT / "docs/celery.md").read_text(), re.DOTALL)
+    exec(source[1], names := {})
+    return names["CELERY_BEAT_SCHEDULE"]
+
+
+def test_the_documented_schedule_expires_under_both_schedulers(tmp_path):
+    schedule = documented_schedule()
+    assert schedule == settings.CELERY_BEAT_SCHEDULE
+    environment = {name: value for name, value in os.environ.items() if "DJANGO" not in name}
+    stored = subprocess.check_output(
+        [sys.executable, "-c", STORE_THE_SCHEDULE, json.dumps(schedule)],
+        cwd=tmp_path,
+        env=environment,
+    )
+    assert json.loads(stored) == {
+        name: each["options"]["expires"] for name, each in schedule.items()
+    }
+
+
+@pytest.mark.stacks("postgres-redis")
+def test_beat_folds_counters_and_calls_subscribers(stack):
+    clip = Clip.objects.create(shop=ShopFactory())
+    with tenant(clip.shop):
+        Clip.cached.views.add(clip.pk, 2)
+        Clip.cached.plays.add(clip.pk, 3)
+    schedule = {name: documented_schedule()[name] for name in ("drain_outbox", "publish_events")}
+    stack.celery(include=["tests.events.copying"], settings={"CELERY_BEAT_SCHEDULE": schedule})
+    wait_until(lambda: Clip.objects.filter(views=2, plays=3), "a fold", interval=0.1)
+    wait_until(lambda: Hashtag.objects.filter(text="None"), "the first event", interval=0.1)
+    genre = Genre.objects.create()
+    wait_until(lambda: Hashtag.objects.filter(text=genre.pk), "its event", interval=0.1)

@@ -16,17 +16,18 @@ from django.test import Client, override_settings
 from django.test.utils import CaptureQueriesContext
 from django.urls import path
 
-from django_cachecontract import SHARED, InvalidKey, TenantRequired, clock, scope, tenant
-from django_cachecontract.counters import controls
+from django_cachecontract import SHARED, InvalidKey, TenantRequired, cached, clock, scope, tenant
+from django_cachecontract.counters import controls, startup
 from django_cachecontract.counters.contract import BufferedCounter, CounterContract
 from django_cachecontract.counters.counter import BoundCounter
 from django_cachecontract.exceptions import InvalidContract
+from django_cachecontract.http import edge_cache
 from django_cachecontract.models.counters import CounterStep
 from django_cachecontract.tasks import drain_outbox
 from django_cachecontract.testing.counters import fold_counters
 from tests.app.models.counted import Clip, Hashtag
 from tests.counters.tools import add, column, fold, total
-from tests.harness import loads
+from tests.harness import loads, wait_until
 from tests.harness.factories import ShopFactory
 
 one_stack = pytest.mark.stacks("sqlite-redis")
@@ -337,3 +338,56 @@ def test_a_wrong_declaration(terms, check):
     CounterContract(Clip, replace(right, field="tips", max_loss="5", approved_by="finance"))
     with pytest.raises(InvalidContract, match=check):
         CounterContract(Clip, replace(right, **terms))
+
+
+@cached(tenant="shop", owner="tests", max_stale=600)
+def views_of(pk):
+    return Clip.cached.views.get(pk)
+
+
+@one_stack
+def test_a_function_does_not_keep_a_total(clip):
+    for expected in range(3):
+        assert views_of(clip.pk) == expected
+        add(clip)
+
+
+def queried_page(request, shop, pk):
+    with tenant(shop):
+        Clip.cached.views.add(Clip.objects.get(pk=pk))
+        return HttpResponse(str(Clip.cached.views.get(pk)))
+
+
+@edge_cache(tenant_in="path")
+def public_page(request, pk):
+    return HttpResponse(str(Hashtag.cached.uses.get(pk)))
+
+
+urlpatterns += [path("q/<int:shop>/<int:pk>", queried_page), path("public/<pk>", public_page)]
+
+
+@one_stack
+def test_counting_and_folding_are_not_a_get_that_writes(clip, stack):
+    queries = {"QUERIES": {"app.Clip": {"owner": "tests", "max_stale": 600}}}
+    stack.enter_context(override_settings(ROOT_URLCONF=__name__, CACHECONTRACT=queries))
+    client, url = Client(), f"/q/{clip.shop_id}/{clip.pk}"
+
+    def hits():
+        with loads() as seen:
+            client.get(url)
+        return not seen
+
+    wait_until(hits, "a hit")
+    CounterStep.objects.update(created="2020-01-01T00:00Z")
+    startup._due.clear()
+    with mock.patch("django_cachecontract.lifecycle._last_idle", clock.NEVER):
+        views = int(client.get(url).text)
+    assert column(clip) == views
+    assert [hits() for _ in range(4)][1:] == [True] * 3
+
+
+@one_stack
+def test_a_cdn_is_not_offered_a_total(stack):
+    stack.enter_context(override_settings(ROOT_URLCONF=__name__))
+    Hashtag.objects.create(text="a")
+    assert "public" not in Client().get("/public/a").get("Cache-Control", "")
