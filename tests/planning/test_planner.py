@@ -92,6 +92,10 @@ TOPICS = ("app_topic", "shop_id")
             topics.filter(shop=1).annotate(a=Count("pk"), b=Count("replies")).filter(a=2),
             [TOPICS, ("app_reply", "topic_id", "probe")],
         ),
+        (
+            topics.filter(pk=1, pk__in=topics.filter(shop=1).order_by("score").values("pk")[:1]),
+            [("app_topic", "id"), TOPICS],
+        ),
         (topics.filter(pk=1, replies__score=1), [("app_topic", "id"), ("app_reply", "topic_id")]),
     ],
 )

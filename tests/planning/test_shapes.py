@@ -129,6 +129,15 @@ NARROW = {
         lambda: members.create(pk=9, name="m9"),
     ),
     "a filter through a join": (lambda: ours.filter(board__is_open=True), reopen),
+    "one row that a join hides": (lambda: topics.filter(pk=3, board__is_open=True), reopen),
+    "a later page of a to-many": (
+        lambda: ours.order_by("-pk").values("pk", "replies__score")[2:3],
+        lambda: [replies.create(pk=pk, topic_id=3, author_id=1, quoted_id=1) for pk in (3, 4)],
+    ),
+    "an order by a subquery": (
+        lambda: ours.annotate(n=Exists(of_topic)).order_by("-n", "-pk")[:1],
+        add_reply(),
+    ),
     "an order through a join": (
         lambda: ours.order_by("-author__karma")[:1],
         change(Forumite, 1, karma=9),
@@ -203,6 +212,10 @@ WIDE = {
     "a transform of a key": (lambda: members.filter(name__iexact="NEW"), rename),
     "a key that is text": (lambda: Badge.objects.get(pk="b1"), change(Badge, "b1", rank=1)),
     "a key compared with a float": (lambda: topics.filter(pk=Value(1.0)), retitle),
+    "a new row without children": (
+        lambda: topics.filter(replies__topic=None).count(),
+        add_topic(),
+    ),
     "NULL after a LEFT JOIN": (lambda: topics.filter(replies__topic=None).count(), add_reply()),
 }
 
