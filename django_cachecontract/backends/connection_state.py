@@ -250,12 +250,6 @@ class ConnectionState:
         self._replace([])
         return keys
 
-    savepoints: Any = ()
-
-    def replace(self, pending: list[Pending]) -> None:
-        assert self.sandbox
-        self.settle(self.sandbox[1].undo_settled)
-
     def savepoint_made(self, name: str) -> None:
         self._transaction.savepoints += ((name, len(self.pending)),)
 

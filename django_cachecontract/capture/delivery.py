@@ -28,7 +28,9 @@ def append(state: ConnectionState, database: Database, change: Change) -> int:
         return log.append(state, prefix, change)
     # The application may ask for last_insert_rowid(), so our row takes the rowid that it gives.
     outbox_id = log.new_outbox_id()
-    state.execute("UPDATE cachecontract_outbox SET rowid = mark WHERE rowid = last_insert_rowid()")
+    state.execute(
+        "UPDATE cachecontract_outbox SET rowid = random() WHERE rowid = last_insert_rowid()"
+    )
     state.execute(
         f"{log.insert_sql(prefix).removesuffix(')')}, rowid) VALUES (%s, %s, last_insert_rowid())",
         [outbox_id, change.encode()],

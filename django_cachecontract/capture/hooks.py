@@ -1,16 +1,14 @@
-"""Sees every statement and every commit on a connection, and sends each where it belongs.
+"""Sees every statement on a connection, and sends each where it belongs.
 
-A signal handler can raise at any line of ours. So each hook's whole body is inside one ``try``,
-whose handler finishes or undoes the work with steps that are safe to repeat.
+A signal handler can raise at any line of ours. So all the work on a statement is inside one
+``try``, whose handler undoes our own transaction and widens what it hadn't learned yet.
 """
 
 from __future__ import annotations
 
-import logging
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from django import db
@@ -22,11 +20,10 @@ from ..compat.connections import Connection, intercept, log_statements_as_sent
 from ..compat.interrupts import is_interruption
 from ..context import current_scope, next_sequence
 from ..freshness.database import Database, address_of, databases, forget, forget_schema
-from . import delivery, recording, sessions
+from . import raw_sql, recording
 from .call import Call
+from .commits import Commits
 from .statements import Opaque, Write, opaque, parse
-
-logger = logging.getLogger("django_cachecontract")
 
 #: In lower case. A match inside a string only makes the scope read the database.
 _TAKES_A_LOCK = re.compile(
@@ -50,10 +47,8 @@ def install(connection: Connection, **kwargs: object) -> None:
         hooks = Hooks(state)
         # First in the list: execute_wrapper() pops the last one when its block ends.
         connection.execute_wrappers.insert(0, hooks)
-        intercept(connection, "commit", hooks.commit)
-        intercept(connection, "rollback", hooks.rollback)
-        intercept(connection, "close", hooks.close)
-        intercept(connection, "set_autocommit", hooks.set_autocommit)
+        for method in ("commit", "rollback", "close", "set_autocommit"):
+            intercept(connection, method, getattr(hooks.commits, method))
         log_statements_as_sent(connection)
 
 
@@ -61,10 +56,7 @@ class Hooks:
     def __init__(self, state: ConnectionState) -> None:
         self.state = state
         self.connection = state.connection
-        #: Whether the open transaction has changed a table's definition.
-        self._changed_schema = False
-
-    # Statements.
+        self.commits = Commits(state)
 
     def __call__(
         self, execute: Callable[..., Any], sql: Any, params: Any, many: bool, context: Any
@@ -119,63 +111,14 @@ class Hooks:
         _note_locks(text.lower())
         if statement.sets_isolation:
             state.isolation_was_set()
-        self._changed_schema |= statement.changes_schema
+        self.commits.changed_schema |= statement.changes_schema
         if any(kind == "commit" for kind, _ in statement.controls):
-            self._before_commit()
+            self.commits.before_commit()
         if statement.text:
             recording.run_opaque(call, Database.of(state), statement)
         else:
             call.run(writes=False)
-        return self._follow(statement, text, call.params)
-
-    def _follow(self, statement: Opaque, text: str, params: Any) -> None:
-        """Keep up with what raw SQL did to the session and the transaction."""
-        state = self.state
-        if statement.changes_schema:
-            forget_schema(self.state)
-        if statement.controls and statement.text:
-            self._follow_script(statement)
-        elif statement.controls:
-            for kind, name in statement.controls:
-                self._follow_control(kind, name)
-        elif change := state.dialect.session_state(text):
-            name, entered = change
-            has_changed = state.session_changed(name, entered=entered)
-            # Leaving either state commits, and so does taking table locks.
-            if name == "LOCK TABLES" if entered else has_changed:
-                self._ended(committed=True)
-        elif state.is_open and state.dialect.commits_by_itself(text):
-            self._ended(committed=True)
-        sessions.follow_schema(state, statement, text, params)
-
-    def _follow_script(self, statement: Opaque) -> None:
-        """Its writes are somewhere among its commands, so any of them may have committed."""
-        state, kinds = self.state, [kind for kind, _ in statement.controls]
-        state.follow_driver(default=kinds[-1] not in ("commit", "rollback"))
-        if not {"begin", "savepoint", "release"}.issuperset(kinds):
-            state.doubt()
-            if state.is_open and state.pending:
-                state.committed(and_goes_on=True)
-                delivery.after_commit(state, Database.of(state), can_query=False)
-
-    def _follow_control(self, kind: str, name: str) -> None:
-        """A transaction command that came as SQL, as Django's savepoints do."""
-        state, was_raw = self.state, self.state.control is Control.SQL
-        if kind == "savepoint":
-            state.savepoint_made(name)
-        elif kind in ("undo", "release"):
-            state.savepoint_left(name, undo=kind == "undo")
-            if kind == "undo" and self._changed_schema:
-                forget_schema(self.state)
-        elif kind != "begin" or self.connection.vendor == "mysql":
-            goes_on = kind == "begin" or ("CHAIN" in name and "NO" not in name)
-            if kind == "begin":  # MySQL's commits, and unlocks the tables.
-                state.session_changed("LOCK TABLES", entered=False)
-            self._ended(committed=kind != "rollback", can_query=not goes_on)
-            return state.follow_driver(default=goes_on)
-        if state.control is not Control.OURS:
-            state.follow_driver(default=was_raw or kind == "begin")
-        return None
+        return raw_sql.follow(self.commits, statement, text, call.params)
 
     def _settle(self) -> None:
         """After a statement: if it wasn't inside a transaction, it has committed."""
@@ -185,7 +128,7 @@ class Hooks:
             if state.control is not Control.SQL:
                 state.doubt()
         if not state.is_open:
-            self._ended(committed=True)
+            self.commits.ended(committed=True)
         elif state.pending:
             Database.of(state).settle(state)
 
@@ -220,168 +163,12 @@ class Hooks:
                 state.follow_driver(default=state.control is Control.SQL)
             if call.has_run:
                 with suppress(db.Error):
-                    self._follow(statement, text, call.params)
+                    raw_sql.follow(self.commits, statement, text, call.params)
             elif statement.changes_schema:
                 forget_schema(self.state)
             if (statement.switches_schema or statement.sets_role) and is_interruption(error):
                 state.search_path.parts["path"] = None
         return self._settle()
-
-    # The ends of transactions.
-
-    def _before_commit(self) -> None:
-        state = self.state
-        if state.pending and not state.has_locked_tables:
-            if state.has_failed:
-                state.rolled_back()
-            else:
-                delivery.before_commit(state, Database.of(state))
-
-    def _ended(self, *, committed: bool, can_query: bool = True) -> None:
-        """The connection has nothing uncommitted now."""
-        state = self.state
-        if committed or state.has_locked_tables:  # Under that lock, each write may have committed.
-            if not committed:
-                state.doubt()
-            state.committed()
-        else:
-            state.rolled_back()
-        if self._changed_schema:  # Other threads may have looked before it was committed or undone.
-            forget_schema(self.state)
-            self._changed_schema = False
-        if state.undelivered:
-            database = Database.of(state)
-            can_query &= not state.has_locked_tables
-            delivery.after_commit(state, database, can_query=can_query)
-            if can_query:
-                self._end_own_queries()
-                self._do_chores(database)
-
-    def _end_own_queries(self) -> None:
-        """If autocommit is still off, whatever we ran after the commit opened a transaction."""
-        state = self.state
-        if not (state.is_open and self.connection.connection):
-            return
-        if state.began or state.dialect.in_transaction(self.connection):
-            with suppress(self.connection.Database.Error):
-                self.connection.connection.commit()
-            state.rolled_back()
-
-    def _do_chores(self, database: Database | None) -> None:
-        try:
-            if database and database.has_chores:
-                database.do_chores(self.state)
-        except Exception as error:
-            if is_interruption(error):
-                raise
-            logger.exception("Upkeep failed.")
-
-    def commit(self, commit: Callable[[], None]) -> None:
-        try:
-            self._commit(commit)
-        except db.Error:
-            raise
-        except BaseException:
-            # An atomic() block would neither commit nor roll back, and so would never end.
-            self.state.doubt()
-            try:
-                self._commit(commit)
-                self._end_own_queries()
-            except db.Error:
-                self.connection.close()
-            raise
-
-    def _commit(self, commit: Callable[[], None]) -> None:
-        state = self.state
-        if self.connection.in_atomic_block:
-            return commit()  # Django refuses, and the transaction goes on.
-        self._before_commit()
-        try:
-            commit()
-        except db.Error as error:
-            state.doubt()
-            # It may have committed all the same, or, on SQLite, may still be open.
-            if state.pending and not isinstance(error, db.IntegrityError):
-                state.committed(and_goes_on=True)
-                delivery.after_commit(state, Database.of(state), can_query=False)
-            raise
-        return self._ended(committed=True)
-
-    def rollback(self, rollback: Callable[[], None]) -> None:
-        try:
-            self._rollback(rollback)
-        except db.Error:
-            raise
-        except BaseException:
-            with suppress(db.Error):
-                self._rollback(rollback)
-                self._end_own_queries()
-            raise
-
-    def _rollback(self, rollback: Callable[[], None]) -> None:
-        try:
-            rollback()
-        except db.Error:
-            if not self.connection.in_atomic_block:  # There Django refuses, and it goes on.
-                self.state.rolled_back()
-            raise
-        self._ended(committed=False)
-
-    def close(self, close: Callable[[], None]) -> None:
-        state = self.state
-        try:
-            if state.has_locked_tables and self.connection.connection:
-                # Closing would do both of these, but leave us no way to record the writes.
-                with suppress(db.Error):
-                    state.execute("ROLLBACK")
-                    state.execute("UNLOCK TABLES")
-                    state.session_changed("LOCK TABLES", entered=False)
-                    state.doubt()
-                    self._ended(committed=True)
-        finally:
-            close()
-            if self.connection.connection is None or self.connection.closed_in_transaction:
-                state.rolled_back()
-                if self._changed_schema:
-                    forget_schema(self.state)
-                    self._changed_schema = False
-
-    def set_autocommit(
-        self, change: Callable[..., None], autocommit: bool, *args: Any, **kwargs: Any
-    ) -> None:
-        try:
-            if not autocommit:
-                return self._turn_autocommit_off(partial(change, autocommit, *args, **kwargs))
-            change(autocommit, *args, **kwargs)
-            return self._autocommit_is_on()
-        except BaseException as error:
-            # Django's flag changes last. An atomic() block that left it off would never end.
-            if autocommit and not isinstance(error, db.Error):
-                if not self.connection.autocommit:
-                    change(autocommit, *args, **kwargs)
-                self._autocommit_is_on()
-            raise
-
-    def _turn_autocommit_off(self, change: Callable[[], None]) -> None:
-        was_open = self.state.is_open
-        try:
-            return change()
-        except BaseException:
-            # On SQLite this sends BEGIN through our hook, and no atomic() block would end that.
-            if self.state.is_open and self.connection.autocommit and not was_open:
-                self.state.abandon_own()
-            raise
-
-    def _autocommit_is_on(self) -> None:
-        state = self.state
-        if state.internal or self.connection.in_atomic_block:
-            return
-        state.session_changed("SET autocommit = 0", entered=False)
-        if state.control is Control.SQL:
-            state.follow_driver(default=False)
-        if not state.is_open:  # Some drivers commit here.
-            self._ended(committed=True)
-            self._do_chores(databases.get(self.connection.alias))
 
 
 def _is_plain_select(sql: Any) -> bool:

@@ -76,7 +76,6 @@ def _run_captured(call: Call, database: Database, route: Route, capture: base.Ro
     elif change is not None:
         change = change if isinstance(change, Change) else route.whole
         _record(state, database, _in_bulk(state, database, change) if is_bulk else change)
-    if change is not None or route.others:
         for other in route.others:
             _record(state, database, other)
     call.unrecorded = ()

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from django.apps import apps
+from django.db.models import Model
 
 from ..backends.connection_state import ConnectionState
 from ..backends.databases.facts import TableFacts
-from ..contracts.keys import stored_as
+from ..contracts.keys import AnyField, stored_as
 from ..planning.changes import Change, tenant_columns
-from ..planning.tables import column_name, table_name, tables
+from ..planning.tables import column_name, table_name, tables, unique_keys
 from ..planning.watches import MAX_COLUMNS_WRITTEN, Watches
 from .row_capture import capture_for
 from .row_capture.base import Columns, RowCapture
@@ -100,7 +101,9 @@ class Route:
         wanted = {c for w in watches if w.affected_by(self.whole.changed) for c in w.columns}
         # Another release's watch may name a column that is about to be dropped or changed, and
         # mid-migration the table may lack one of this release's.
-        watched = wanted & _reportable_columns(statement.table) & facts.columns.keys()
+        model = _model_of(statement.table)
+        usable = map(column_name, filter(_is_reportable, model._meta.local_concrete_fields))
+        watched = wanted.intersection(usable, facts.columns)
         may_move = {*statement.assigned, *table.generated}
         if facts.has_triggers:
             may_move = watched
@@ -112,14 +115,15 @@ class Route:
             watched=tuple(sorted(watched, key=lambda c: (c not in table.primary_key, c))),
             tenants=tenant_columns(statement.table, watches),
             moved=frozenset(watched & may_move if statement.assigned else ()),
+            is_one_row=statement.listed_rows == 1
+            or any(statement.pinned.issuperset(map(column_name, k)) for k in unique_keys(model)),
         )
 
 
-def _reportable_columns(table: str) -> set[str]:
-    return {
-        column_name(field)
-        for model in apps.get_models(include_auto_created=True)
-        if table_name(model._meta.db_table) == table
-        for field in model._meta.local_concrete_fields
-        if stored_as(field).get_internal_type().endswith(_REPORTABLE)
-    }
+def _model_of(table: str) -> type[Model]:
+    models = apps.get_models(include_auto_created=True)
+    return next(m for m in models if table_name(m._meta.db_table) == table and not m._meta.proxy)
+
+
+def _is_reportable(field: AnyField) -> bool:
+    return stored_as(field).get_internal_type().endswith(_REPORTABLE)

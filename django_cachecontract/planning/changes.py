@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -13,7 +14,7 @@ from django.apps import apps
 from ..contracts import registry
 from ..contracts.table_contract import TableContract
 from ..exceptions import InvalidContract
-from .dependency_keys import DEPENDENCY_KEY_BYTES, canonical
+from .dependency_keys import DEPENDENCY_KEY_BYTES, Value, canonical
 from .tables import column_name, table_name, tables
 from .watches import Watch, Watches
 
@@ -59,7 +60,7 @@ class Change(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
 
     def exact(self) -> Change:
         """Without the columns that a migration has given a type that keys can't be made of."""
-        if {type(value) for row in self.rows for value in row} <= _EXACT_TYPES:
+        if {*map(type, chain.from_iterable(self.rows))} <= _EXACT_TYPES:
             return self
         columns = zip(self.columns, zip(*self.rows, strict=True), strict=True)
         return self.only([name for name, held in columns if {*map(type, held)} <= _EXACT_TYPES])
@@ -78,11 +79,16 @@ class Change(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
     def affected_keys(self, watches: Watches) -> set[bytes]:
         keys = set(map(bytes.fromhex, self.names))
         if watching := watches.get(self.table):
-            held = [list(map(canonical, values)) for values in zip(*self.rows, strict=True)]
+            held = [_spelled(values) for values in zip(*self.rows, strict=True)]
             for watch, places in _narrowest(watching, self.columns, self.changed):
                 rows = set(zip(*[held[place] for place in places], strict=True)) or {()}
                 keys.update(watch.keys_written(rows, self.changed))
         return keys
+
+
+def _spelled(values: tuple[Any, ...]) -> list[Value]:
+    is_plain = {*map(type, values)} <= {int, str}  # A long column needs no call for each value.
+    return list(map(str if is_plain else canonical, values))
 
 
 @lru_cache(maxsize=1_000)

@@ -339,6 +339,7 @@ def test_a_write_is_recorded_when_the_sessions_state_ends(stack, ticket, enter, 
     for step in enter:
         run(step)
     assert rename(ticket) == 1
+    assert cached(ticket) == "new"
     for step in leave:
         run(step) if step else connection.close()
     assert onlooker.execute("SELECT 1 FROM cachecontract_outbox") == before + 1
@@ -352,6 +353,13 @@ def test_a_write_under_raw_autocommit_off_can_be_rolled_back(stack, ticket):
     assert cached(ticket) == "new"
     run("ROLLBACK")
     assert cached(ticket) == Ticket.objects.get().text == "old"
+
+
+@on_mariadb
+def test_a_mode_that_refuses_our_additions(stack, ticket):
+    run("SET sql_mode = CONCAT(@@sql_mode, ',SIMULTANEOUS_ASSIGNMENT')")
+    assert Ticket.objects.filter(pk=ticket.pk).update(lane=F("lane") + 1, text="new") == 1
+    assert (Ticket.objects.get().lane, cached(ticket)) == (1, "new")
 
 
 # After the commit.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -37,6 +37,8 @@ class Columns:
     tenants: frozenset[str]
     #: Those of them that may end with another value than they had.
     moved: frozenset[str]
+    #: Whether the models say that it writes one row at most. That saves work, and nothing more.
+    is_one_row: bool
 
 
 class Level(NamedTuple):
@@ -45,8 +47,8 @@ class Level(NamedTuple):
     columns: tuple[str, ...]
     #: How many sets of values it may list.
     limit: int
-    #: The payload without its rows, as JSON, for a database that adds them itself.
-    payload: str
+    #: Whether it stands for any number of rows, whose values repeat.
+    is_by_tenant: bool
 
 
 class OutboxRow(NamedTuple):
@@ -68,19 +70,12 @@ class RowCapture:
         unknown = columns.moved if self.statement.verb == "INSERT" else self.unknowable()
         self.known = tuple(name for name in columns.watched if name not in unknown)
         self.moved = columns.moved - unknown
-        self.is_one_row = self.statement.listed_rows == 1 or (
-            self.statement.pinned.issuperset(columns.table.primary_key)
-        )
         tenants = tuple(name for name in self.known if name in columns.tenants)
-        limits = {self.known: MAX_ROWS * (2 if self.moved else 1)}
-        if not self.is_one_row:
-            limits[tenants] = MAX_TENANTS
-        head = msgspec.to_builtins(self.whole)
-        self.levels = [
-            Level(names, limit, msgspec.json.encode(head | {"columns": names}).decode())
-            for names, limit in limits.items()
-            if names
-        ]
+        self.levels = []
+        if self.known and (columns.is_one_row or self.known != tenants):
+            self.levels.append(Level(self.known, MAX_ROWS * (2 if self.moved else 1), False))
+        if tenants and not columns.is_one_row:
+            self.levels.append(Level(tenants, MAX_TENANTS, True))
 
     def unknowable(self) -> frozenset[str]:
         """The moved columns whose old or new values this way of capturing can't be sure of."""
@@ -93,6 +88,9 @@ class RowCapture:
     def is_our_fault(self, error: BaseException | None) -> bool:
         """Whether the driver may have refused the statement only because of what we added."""
         raise NotImplementedError
+
+    def payload_without_rows(self, level: Level) -> dict[str, Any]:
+        return {**msgspec.to_builtins(self.whole), "columns": level.columns}
 
     def sql_for(self, names: tuple[str, ...]) -> str:
         spelled = self.columns.facts.columns

@@ -16,6 +16,8 @@ from __future__ import annotations
 from functools import cached_property
 from typing import Any
 
+import msgspec
+
 from ...compat.connections import Connection, Replay
 from ...planning.changes import Change
 from ..call import Call
@@ -24,7 +26,7 @@ from .base import Columns, Level, OutboxRow, RowCapture
 
 #: Errors from before any row is written: an unknown column, syntax, a column's privileges, mixed
 #: collations, and two assignments to one column under SIMULTANEOUS_ASSIGNMENT.
-_REFUSALS = {1054, 1064, 1143, 1267, 4081}
+_REFUSALS = {1054, 1064, 1143, 1267, 4140}
 _EMPTY = "_utf8mb4'' COLLATE utf8mb4_bin"
 
 
@@ -90,14 +92,14 @@ class SessionVariables(RowCapture):
             write += f" RETURNING {statement.returning}"
         choices = " ".join(
             f"WHEN {self._fits(n, level)} AND @cc_count{n} THEN "
-            f"JSON_INSERT({_literal(level.payload)}, '$.rows', "
+            f"JSON_INSERT({_literal(self.payload_without_rows(level))}, '$.rows', "
             f"JSON_EXTRACT(CONCAT('[', SUBSTRING(@cc_rows{n}, 2), ']'), '$'))"
             for n, level in levels
         )
         return (
             "SET " + ", ".join(f"@cc_count{n} = 0, @cc_rows{n} = {_EMPTY}" for n, _ in levels),
             write,
-            f"CASE {choices} ELSE {_literal(self.whole.encode())} END",
+            f"CASE {choices} ELSE {_literal(self.whole)} END",
         )
 
     def _note(self, n: int, level: Level) -> str:
@@ -106,7 +108,7 @@ class SessionVariables(RowCapture):
             f"CONVERT(JSON_ARRAY({self.sql_for(level.columns)}) USING utf8mb4) COLLATE utf8mb4_bin"
         )
         wanted = self._fits(n, level)
-        if level.limit == base.MAX_TENANTS:
+        if level.is_by_tenant:
             wanted += f" AND NOT LOCATE({row}, @cc_rows{n})"
         add = f"LENGTH(@cc_rows{n} := CONCAT(',', {row}, @cc_rows{n}))"
         return f"IF({wanted}, {add} + (@cc_count{n} := @cc_count{n} + 1), 0)"
@@ -115,5 +117,6 @@ class SessionVariables(RowCapture):
         return f"@cc_count{n} <= {level.limit} AND LENGTH(@cc_rows{n}) <= {base.MAX_PAYLOAD}"
 
 
-def _literal(text: str) -> str:
-    return f"_utf8mb4 X'{text.encode().hex()}'"
+def _literal(value: object) -> str:
+    """As JSON."""
+    return f"_utf8mb4 X'{msgspec.json.encode(value).hex()}'"

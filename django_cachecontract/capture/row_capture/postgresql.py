@@ -14,6 +14,8 @@ from __future__ import annotations
 from functools import cached_property
 from typing import Any
 
+import msgspec
+
 from ...compat.connections import Replay
 from ...planning.changes import Change
 from ..call import Call
@@ -46,26 +48,33 @@ class OneStatement(RowCapture):
             params[:0] = params[head : head + where]
             if not self.statement.repeatable:
                 del params[where + head : where + head + where]
-        write, payload, result = self._parts
+        write, payload, rows = self._parts
         if outbox:
-            change = f"{outbox.insert} SELECT {outbox.id}, {payload} RETURNING payload"
-        else:
-            change = f"SELECT {payload}"
-        return call.run_as(f"{write}, cc_change AS ({change}) {result}", params, self._read)
+            params.append(outbox.id)
+            record = f"{outbox.insert} SELECT %s, {payload} RETURNING payload"
+        else:  # As text, which the driver leaves alone.
+            record = f"SELECT payload::text FROM (SELECT {payload}) cc_payload"
+        count = "(SELECT count(*) FROM cc_new)"
+        if outbox and not rows:
+            return call.run_as(f"{write} {record}, {count}", params, self._read)
+        result = rows or f"SELECT payload, {count} FROM cc_change"
+        return call.run_as(f"{write}, cc_change AS ({record}) {result}", params, self._read)
 
     def _read(self, cursor: Any, replay: Replay) -> Change | None:
         rows = cursor.fetchall()
         if self.statement.returning:
-            replay.show(rows, len(rows[0] if rows else cursor.description) - 2, len(rows))
-        else:
-            replay.show((), 0, rows[0][0])
-        return Change.decode(rows[0][-1]) if replay.rowcount else None
+            width = len(rows[0] if rows else cursor.description) - len(self.known) - 1
+            replay.show(rows, width, len(rows))
+            return Change.decode(rows[0][-1]) if rows else None
+        replay.show((), 0, rows[0][1] if rows else 0)
+        return Change.decode(rows[0][0]) if rows else None
 
     @cached_property
     def _parts(self) -> tuple[str, str, str]:
+        """The write, the query for the payload, and the query for the caller's rows, if any."""
         statement = self.statement
-        image = f"jsonb_build_array({self.sql_for(self.known)}) AS cc_row"
-        old, body, images = "", statement.body, "cc_new"
+        image = ", ".join(f"{self.sql_for((c,))} AS {self._aliases((c,))}" for c in self.known)
+        old, body, images, rows = "", statement.body, "cc_new", ""
         if self.moved:
             where, held = f"({statement.where or 'true'})", image
             if statement.repeatable:  # The count makes the locking come first.
@@ -77,36 +86,37 @@ class OneStatement(RowCapture):
                 f"cc_old AS MATERIALIZED (SELECT {held} FROM {statement.target} "
                 f"WHERE {where} FOR NO KEY UPDATE), "
             )
-            body = f"{statement.head} WHERE {same_rows}"
-            images = "(SELECT cc_row FROM cc_new UNION ALL SELECT cc_row FROM cc_old) cc_both"
-        payload = "(SELECT payload FROM cc_change)"
+            body, names = f"{statement.head} WHERE {same_rows}", self._aliases(self.known)
+            images = f"(SELECT {names} FROM cc_new UNION ALL SELECT {names} FROM cc_old) cc_both"
         if statement.returning:
             image = f"{statement.returning}, {image}"
-            result = f"SELECT *, CASE WHEN row_number() OVER () = 1 THEN {payload} END FROM cc_new"
-        else:
-            result = f"SELECT count(*), {payload} FROM cc_new"
-        choices = [self._payload(level, images) for level in self.levels]
+            first = "CASE WHEN row_number() OVER () = 1 THEN (SELECT payload FROM cc_change) END"
+            rows = f"SELECT *, {first} FROM cc_new"
+        write = f"WITH {old}cc_new AS ({body} RETURNING {image})"
+        return write, self._payload(self.levels, images), rows
+
+    def _payload(self, levels: list[Level], images: str) -> str:
+        """What follows SELECT, to give the payload at the first level that fits, or no row."""
+        level, *wider = levels
+        otherwise = f"(SELECT {self._payload(wider, images)})" if wider else _literal(self.whole)
+        names = self._aliases(level.columns)
+        if not self.columns.is_one_row:
+            distinct = "DISTINCT " * level.is_by_tenant
+            images = f"(SELECT {distinct}{names} FROM {images} LIMIT {level.limit + 1}) cc_rows"
+        rows = f"json_agg(json_build_array({names}))"
+        fields = self.payload_without_rows(level).items()
+        head = ", ".join(f"'{name}', {_literal(value)}" for name, value in fields)
         return (
-            f"WITH {old}cc_new AS ({body} RETURNING {image})",
-            f"coalesce({', '.join(choices)}, {_literal(self.whole.encode())})::text AS payload "
-            "WHERE EXISTS (SELECT FROM cc_new)",
-            result,
+            f"CASE WHEN count(*) <= {level.limit} AND length({rows}::text) <= {base.MAX_PAYLOAD} "
+            f"THEN json_build_object({head}, 'rows', {rows}) ELSE {otherwise} END AS payload "
+            f"FROM {images} HAVING count(*) > 0"
         )
 
-    def _payload(self, level: Level, images: str) -> str:
-        """SQL for the payload at this level of detail, or for NULL if the rows don't fit."""
-        rows = "cc_row"
-        if level.limit == base.MAX_TENANTS:
-            values = ", ".join(f"cc_row -> {self.known.index(name)}" for name in level.columns)
-            rows = f"DISTINCT jsonb_build_array({values}) AS cc_row"
-        return (
-            f"(SELECT {_literal(level.payload)} || jsonb_build_object('rows', jsonb_agg(cc_row)) "
-            f"FROM (SELECT {rows} FROM {images} LIMIT {level.limit + 1}) cc_rows "
-            f"HAVING count(*) <= {level.limit} "
-            f"AND sum(pg_column_size(cc_row)) <= {base.MAX_PAYLOAD})"
-        )
+    def _aliases(self, names: tuple[str, ...]) -> str:
+        return ", ".join(f"cc_{self.known.index(name)}" for name in names)
 
 
-def _literal(json: str) -> str:
-    escaped = json.replace("\\", "\\\\").replace("'", "''").replace("%", "%%")
-    return f"E'{escaped}'::jsonb"
+def _literal(value: object) -> str:
+    """As JSON."""
+    text = msgspec.json.encode(value).decode()
+    return "E'{}'::json".format(text.replace("\\", "\\\\").replace("'", "''").replace("%", "%%"))
