@@ -229,7 +229,7 @@ def test_the_acl_user_is_refused_nothing(request, stack, spare, clustered):
 
 def test_the_acl_names_the_commands_of_rarer_paths_too():
     package = ROOT / "django_cachecontract"
-    script = (package / "backends/redis/ledger.lua").read_text()
+    script = "".join(path.read_text() for path in package.rglob("*.lua"))
     used = re.findall(r"(?:redis\.p?call|in_chunks)\('(\w+)'", script)
     used += re.findall(r'\("([A-Z]+)", ', (package / "operations/refreshing.py").read_text())
     assert len(used) > 20

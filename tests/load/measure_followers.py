@@ -23,14 +23,7 @@ SECONDS, WRITES = 3, 5_000
 #: Requests are sent in this many rounds a second.
 ROUNDS = 250
 #: Followers, each one's checks a second, and dependency keys per write.
-CASES = [
-    (100, 10, 3),
-    (100, 10, 10),
-    (1_000, 5, 3),
-    (1_000, 5, 10),
-    (1_000, 10, 3),
-    (1_000, 10, 10),
-]
+CASES = [(100, 10, 5), (1_000, 10, 3), (1_000, 10, 5), (1_000, 10, 15)]
 
 
 class Peer:

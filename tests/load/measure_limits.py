@@ -1,17 +1,23 @@
 """The CPU times in docs/redis.md. On Linux: pytest -s tests/load/measure_limits.py"""
 
+import asyncio
 import os
 import time
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+import redis.asyncio
+from django.core.cache import cache
 from django.db import connection
 
-from django_cachecontract.backends.redis.ledger import new_owner
+from django_cachecontract import scope, tenant
+from django_cachecontract.backends.redis.client import redis_client
+from django_cachecontract.backends.redis.ledger import WORD, new_owner
 from django_cachecontract.freshness.database import open_database
 from tests.app.models.notices import Notice
-from tests.harness.crowds import configure, drain, entry_keys, read, settle
+from tests.app.models.resilience import Spare
+from tests.harness.crowds import configure, drain, entry_keys, read, rename, settle
 
 
 def cpu_seconds(pid):
@@ -43,22 +49,25 @@ class Meter:
 @pytest.mark.stacks("postgres-redis")
 def test_the_ledger(stack, spare):
     read(spare)
-    follower = open_database("default")[0].follower
-    ledger, meter = follower.ledger, Meter(redis=stack.redis.process.pid)
+    ledger, meter = (
+        open_database("default")[0].follower.ledger,
+        Meter(redis=stack.redis.process.pid),
+    )
 
-    def names(count):
+    def keys(count):
         return [os.urandom(8) for _ in range(count)]
 
-    for _ in range(40):
-        position = ledger.deliver(b"", names(5000), []).position
+    for _ in range(60):
+        position = ledger.deliver(b"", keys(5000), []).position
     stack.forget()
     read(spare)
     [key] = entry_keys(stack.redis)
+    ledger = open_database("default")[0].follower.ledger
     for _ in range(5):
-        start = position = ledger.catch_up(b"").position
-        with meter.each_of(300, "A delivery of three names"):
+        start = position = ledger.catch_up().position
+        with meter.each_of(300, "A delivery of three keys"):
             for _ in range(300):
-                position = ledger.deliver(position, names(3), [new_owner()]).position
+                position = ledger.deliver(position, keys(3), [new_owner()]).position
         with meter.each_of(300, "A freshness check"):
             for _ in range(300):
                 ledger.catch_up(position)
@@ -68,6 +77,69 @@ def test_the_ledger(stack, spare):
         with meter.each_of(300 * 20, "Hearing of a write"):
             for _ in range(20):
                 ledger.catch_up(start)
+    meter.report()
+
+
+@pytest.mark.stacks("sqlite-redis")
+def test_the_first_request_after_other_writes(stack, spare):
+    """Twenty warm rows, of which one has changed, beside hand-written code."""
+    others = Spare.objects.bulk_create(Spare(shop=spare.shop, code=n) for n in range(19))
+    pks, writer = [row.pk for row in (spare, *others)], stack.process()
+
+    def ours():
+        with scope(), tenant(spare.shop_id):
+            return [Spare.cached.by_id.get(pk) for pk in pks]
+
+    def hand_written():
+        return [cache.get_or_set(pk, lambda pk=pk: Spare.objects.get(pk=pk)) for pk in pks]
+
+    settle(), ours(), hand_written()
+    ledger, meter = (
+        open_database("default")[0].follower.ledger,
+        Meter(redis=stack.redis.process.pid),
+    )
+    for words in [0, 5_000, 30_000, 60_000, 180_000] * 5:
+        for _ in range(words // 5_000):
+            ledger.deliver(b"", [os.urandom(5_000 * WORD)], [])
+        writer.call(rename, spare), writer.call(drain), cache.delete(spare.pk)
+        for request in (ours, hand_written):
+            with meter.each_of(1, f"{words} words behind, {request.__name__}"):
+                request()
+    meter.report()
+
+
+@pytest.mark.stacks("sqlite-redis")
+def test_the_short_cuts(stack, spare):
+    """What each saves, beside the plain way."""
+    settle(), read(spare)
+    follower, client = open_database("default")[0].follower, redis_client()
+    meter, command = Meter(), (b"HGET", b"none", b"head")
+
+    async def on_the_loop():
+        async with redis.asyncio.Redis.from_url(stack.redis.url) as plain:
+            for _ in range(5):
+                with meter.each_of(200, "An awaited round trip, held"):
+                    for _ in range(200):
+                        await client.try_on_loop([command])
+                with meter.each_of(200, "An awaited round trip, by redis.asyncio"):
+                    for _ in range(200):
+                        await plain.hget("none", "head")
+
+    def without_a_quiet_spell():
+        follower._quiet_until = 0
+        read(spare)
+
+    ways = {
+        "A round trip, held": lambda: client.ask(*command),
+        "A round trip, by redis-py's client and pool": lambda: client.client.hget("none", "head"),
+        "A warm row": lambda: read(spare),
+        "A warm row, with no quiet spell": without_a_quiet_spell,
+    }
+    for what, way in [*ways.items()] * 5:
+        with meter.each_of(200, what):
+            for _ in range(200):
+                way()
+    asyncio.run(on_the_loop())
     meter.report()
 
 

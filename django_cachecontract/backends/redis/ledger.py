@@ -30,10 +30,11 @@ and ``freshness.drain`` bounds how long that lasts. ``ledger.lua`` has the opera
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import cache
 from importlib.resources import files
 from math import ceil, inf
+from struct import Struct
 from typing import Any, NamedTuple, Protocol, cast
 
 from redis.exceptions import ResponseError
@@ -62,8 +63,6 @@ LONGEST_HEADER = 2**14
 
 #: A valid entry and its milliseconds left, or its lease's owner and whether it was invalidated.
 Found = tuple[bytes | int, int]
-
-split_keys: Callable[[bytes], list[bytes]] = re.compile(b".{%d}" % WORD, re.DOTALL).findall
 
 
 class Report(NamedTuple):
@@ -107,6 +106,20 @@ class DrainedPage(Protocol):
     rewound: bool
     unnumbered: list[int]
     settled: list[int]
+
+
+@cache
+def _words(count: int) -> Struct:
+    return Struct(f"{WORD}s" * count)
+
+
+def split_keys(packed: bytes) -> list[bytes]:
+    """Several times as quick as slicing. It goes by 256s, so that there are few formats to keep."""
+    keys: list[bytes] = []
+    count = len(packed) // WORD
+    for done in range(0, count, 256):
+        keys += _words(min(256, count - done)).unpack_from(packed, done * WORD)
+    return keys
 
 
 def new_owner() -> int:
