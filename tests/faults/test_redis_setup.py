@@ -125,6 +125,10 @@ def test_a_cluster_is_used_again_after_every_node_has_hung(stack, spare, cluster
     settle()
     for node in cluster.nodes:
         node.pause()
+    for key in "abc":  # One on each node, as threads that were under way would meet them.
+        redis_client().breaker.close()
+        with pytest.raises(RedisUnavailable):
+            redis_client().ask(b"GET", key)
     check_reads_and_writes(spare)
     assert not follows_redis()
     for node in cluster.nodes:
