@@ -15,6 +15,8 @@ from django.db.models import Model
 
 from ..compat.copies import CopyState, Snapshot, mark_as_copy
 from ..compat.relations import link_peers
+from ..context import current_scope
+from ..contracts.contract import Contract
 from ..contracts.sensitivity import access_data
 from ..planning.plans import Key, Plan, QueryPlan, rows_of
 from .instances import IMMUTABLE
@@ -36,12 +38,14 @@ class RoutedElsewhere(Exception):
 class Copier:
     """Gives each caller its own copy of a result, if the routers would send it the same way."""
 
-    __slots__ = ("_pickled", "routes", "value")
+    __slots__ = ("_pickled", "routes", "sensitive_contract", "value")
 
     def __init__(self, raw: bytes) -> None:
         stream = io.BytesIO(raw)
         value, routes = pickle.load(stream), pickle.load(stream)
         self.routes = {apps.get_model(label): alias for label, alias in routes}
+        #: Set if the result holds access data, which the response didn't know when the read began.
+        self.sensitive_contract: Contract | None = None
         is_shareable = type(value) in IMMUTABLE
         self.value: object = value if is_shareable else None
         self._pickled = None if is_shareable else raw
@@ -51,6 +55,8 @@ class Copier:
             for model, alias in self.routes.items():
                 if router.db_for_write(model) != alias:
                     raise RoutedElsewhere(model)
+        if self.sensitive_contract and (scope := current_scope.get()) and scope.observer:
+            scope.observer.contract_used(self.sensitive_contract, None, False)
         return self.value if self._pickled is None else pickle.loads(self._pickled)
 
 
@@ -111,6 +117,7 @@ class ComputedSource(Source):
         # Another process may have been the one to see what this contract reads.
         if contract.may_be_sensitive and any(access_data(model) for model in copier.routes):
             contract.sensitive = True
+            copier.sensitive_contract = contract
         return copier
 
     def prepared_bytes(self, raw: Any, copy: Callable[[], Any]) -> int:

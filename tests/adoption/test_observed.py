@@ -7,9 +7,11 @@ from asgiref.sync import async_to_sync, sync_to_async
 from django.contrib.auth.models import User
 from django.db import connection, transaction
 from django.db.models.functions import Now
+from django.http import HttpResponse
 from django.template import engines
 
 from django_cachecontract import SHARED, cached, tallies, tenant
+from django_cachecontract.middleware import CacheContractMiddleware
 from django_cachecontract.testing import advance_clock, assert_hits, capture_reads
 from testproject.shop.models import Order, OrderLine, Product, Review
 from tests.app.models.catalog import Diary, Greeting, Item, Recall, Tracked
@@ -131,7 +133,7 @@ def count_users():
     return User.objects.count()
 
 
-def test_what_the_checks_refuse_in_depends_is_not_kept(db, product):
+def test_what_the_checks_refuse_in_depends_is_not_kept(db, product, rf):
     assert reasons(cached(**ANYONES)(name_of), product.pk) == ("wider audience",)
     warm(cached(**ANYONES, approved_by="legal")(name_of), product.pk)
 
@@ -140,8 +142,13 @@ def test_what_the_checks_refuse_in_depends_is_not_kept(db, product):
     relaxed = cached(**TERMS, approved_by="security", stale_if_error=True)(count_users)
     assert reasons(relaxed) == ("sensitive",)
     approved = cached(**TERMS, approved_by="security")(count_users)
+
+    def view(request):
+        with tenant(product.shop):
+            return HttpResponse(approved())
+
+    assert "no-store" in CacheContractMiddleware(view)(rf.get("/"))["Cache-Control"]
     warm(approved)
-    assert approved.cache_reader().contract.sensitive
 
 
 def locked(pk):
