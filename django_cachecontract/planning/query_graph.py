@@ -23,7 +23,7 @@ Pin = tuple[int | None, ...]
 # These match a condition with its columns as <0>, <1>..., its subquery as <S>, and no brackets.
 _ONE_TEST = r"<0>(?:=%s|IN(?:VALUES)?%s(?:,%s)*|ISNULL)"
 _ANY_OF = re.compile(rf"{_ONE_TEST}(?:OR{_ONE_TEST})*")
-_TUPLES = re.compile(r"(?:<\d+>|%s|[,=]|IN|VALUES|AND|OR)+")
+_TUPLES = re.compile(r"<0>(?:,<\d+>)*(?:=|IN(?:VALUES)?)%s(?:,%s)*|<0>=%s(?:(?:AND|OR)<\d+>=%s)*")
 
 
 class Cell(NamedTuple):

@@ -7,19 +7,25 @@ from contextlib import suppress
 
 import pytest
 from django.db import IntegrityError, OperationalError, connection, transaction
+from django.db.models import Exists, OuterRef
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from django_cachecontract import scope, tallies, tenant
+from django_cachecontract.contracts import registry
 from django_cachecontract.freshness.database import open_database
-from tests.app.models.faults import Ticket
+from django_cachecontract.queries import cached_queries
+from tests.app.models.faults import TERMS, Ticket
 from tests.faults.simulation import Killed, SimulatedProcess, Simulation
+from tests.harness import wait_until
+from tests.harness.crowds import configure
 from tests.harness.factories import ShopFactory
 
 SEED = int(os.environ.get("CACHECONTRACT_SEED", 1))
 EXAMPLES = int(os.environ.get("CACHECONTRACT_EXAMPLES", 10))
 MAX_STALE = 1
+QUERIES = "app.Ticket.queries"
 SHOPS, LANES, IDS = (1, 2), (0, 1), (1, 2, 3)
 #: A row is (id, shop, lane, text), and no text occurs twice. A question is (shop, column, value).
 ID, LANE = 0, 2
@@ -48,13 +54,26 @@ def by_orm():
     return list(Ticket.objects.values_list("pk", "shop", "lane", "text"))
 
 
-def by_cache(question):
+def by_contracts(question):
     shop, column, value = question
     with tenant(shop):
         if column == ID:
             found = Ticket.cached.by_id.get_many([value]).values()
         else:
             found = Ticket.cached.in_lane.get(value)
+    return sorted((row.pk, row.shop_id, row.lane, row.text) for row in found)
+
+
+def by_queries(question):
+    shop, column, value = question
+    with cached_queries():
+        if column == ID:
+            found = []
+            with suppress(Ticket.DoesNotExist):
+                found = [Ticket.objects.get(shop=shop, pk=value)]
+        else:  # The subquery is watched by the ids that a second statement finds.
+            same_row = Ticket.objects.filter(pk=OuterRef("pk"), lane=value)
+            found = list(Ticket.objects.filter(Exists(same_row), shop=shop))
     return sorted((row.pk, row.shop_id, row.lane, row.text) for row in found)
 
 
@@ -70,8 +89,9 @@ class Worker(SimulatedProcess):
 
 
 class Promises(RuleBasedStateMachine):
-    def __init__(self, stack, raw, seen):
+    def __init__(self, stack, raw, seen, by_cache):
         super().__init__()
+        self.by_cache = by_cache
         self.raw, self.seen, self.vendor = raw, seen, stack.vendor
         self.redis = stack.redis and stack.redis.client()
         self.snapshot, self.losses = {}, 0
@@ -83,7 +103,10 @@ class Promises(RuleBasedStateMachine):
         raw.execute(
             "INSERT INTO app_ticket (id, shop_id, lane, code, text) VALUES (1, 1, 0, '', '')"
         )
-        self.simulation = Simulation([Ticket.cached.by_id.contract, Ticket.cached.in_lane.contract])
+        contracts = [Ticket.cached.by_id.contract, Ticket.cached.in_lane.contract]
+        if by_cache is by_queries:
+            contracts = [registry.find(QUERIES)]
+        self.simulation = Simulation(contracts)
         self.workers = [Worker(self.simulation) for _ in range(4)]  # The last one only intrudes.
         self.texts = map(str, range(10**6))
         #: Each state of the table, and when it was first seen.
@@ -111,7 +134,7 @@ class Promises(RuleBasedStateMachine):
         fresh, losses = floors.get(question, 0), self.losses
         own = [row for _, *rows in worker.writes for row in rows if row]
         before = self.quietly(by_orm) if answer(own, question) else None
-        found = by_cache(question)  # Harmless: whatever has failed, this doesn't.
+        found = self.by_cache(question)  # Harmless: whatever has failed, this doesn't.
         assert all(row[1] == question[0] for row in found), "Isolation"
         # Looking first would hide what happens when ours is a transaction's first statement.
         if worker.atomic and found == answer(self.quietly(by_orm), question):
@@ -390,6 +413,17 @@ class Promises(RuleBasedStateMachine):
 
 @pytest.mark.stacks("sqlite-embedded", "sqlite-redis", "postgres-embedded", "postgres-redis")
 def test_the_promises_hold_in_any_order_of_events(stack):
+    check_promises(stack, by_contracts, Ticket.cached.by_id.contract.label)
+
+
+@pytest.mark.stacks("sqlite-embedded", "postgres-redis")
+def test_they_hold_for_cached_queries_too(stack):
+    configure(stack, QUERIES={"app.Ticket": TERMS})
+    wait_until(lambda: [by_queries(each) for each in QUESTIONS] and tallies.of(QUERIES).process)
+    check_promises(stack, by_queries, QUERIES, EXAMPLES // 2)
+
+
+def check_promises(stack, by_cache, label, examples=EXAMPLES):
     for pk in SHOPS:
         ShopFactory(pk=pk)
     raw, seen = stack.raw_connection(), Counter()
@@ -399,7 +433,7 @@ def test_the_promises_hold_in_any_order_of_events(stack):
     else:
         stack.connect("default", OPTIONS={"options": "-c lock_timeout=20ms"})
     patiently = settings(
-        max_examples=EXAMPLES,
+        max_examples=examples,
         stateful_step_count=50,
         deadline=None,
         database=None,
@@ -407,8 +441,9 @@ def test_the_promises_hold_in_any_order_of_events(stack):
         suppress_health_check=list(HealthCheck),
     )
 
-    run_state_machine_as_test(seed(SEED)(lambda: Promises(stack, raw, seen)), settings=patiently)
+    machine = seed(SEED)(lambda: Promises(stack, raw, seen, by_cache))
+    run_state_machine_as_test(machine, settings=patiently)
 
-    counts = tallies.of(Ticket.cached.by_id.contract.label)
+    counts = tallies.of(label)
     assert counts.process > counts.miss + counts.bypass
     assert seen["replaced values"]

@@ -78,3 +78,18 @@ class Reply(models.Model):
         Forumite, models.DO_NOTHING, db_constraint=False, related_name="quotes"
     )
     score = models.IntegerField(default=0)
+
+
+class Newsletter(models.Model):
+    id = models.UUIDField(primary_key=True)
+    day = models.DateField(unique=True)
+    subject = models.CharField(max_length=20)
+
+
+class Mailing(models.Model):
+    pk = models.CompositePrimaryKey("batch", "number")
+    batch = models.IntegerField()
+    number = models.IntegerField()
+    letter = models.ForeignKey(Newsletter, models.CASCADE, related_name="mailings")
+    resent = models.ForeignKey(Newsletter, models.CASCADE, to_field="day", related_name="+")
+    opened = models.IntegerField(default=0)
