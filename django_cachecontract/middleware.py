@@ -105,6 +105,8 @@ class _Visit:
         current_scope.reset(self._tokens[0])
         if self._is_first:
             self.usage.has_left = True
+            if self._block:
+                self._block.close()
 
     def has_chores(self) -> bool:
         """A request that had nothing to do with the cache doesn't pay for its upkeep."""

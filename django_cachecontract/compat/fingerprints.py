@@ -253,7 +253,10 @@ def is_trusted(attribute: Any) -> bool:
     for wrapped in ("__func__", "fget", "real_func", "func"):
         attribute = getattr(attribute, wrapped, None) or attribute
     code = getattr(attribute, "__code__", None)
-    return code is None or code.co_filename.startswith(_TRUSTED_CODE)
+    if code and not code.co_filename.startswith(_TRUSTED_CODE):
+        return False
+    # One of our patches may lie over somebody else's.
+    return not hasattr(attribute, "__wrapped__") or is_trusted(attribute.__wrapped__)
 
 
 def is_djangos(kind: type, methods: Iterable[str] | None = None) -> bool:

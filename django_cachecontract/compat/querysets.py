@@ -68,15 +68,19 @@ def intercept_evaluation(blocks: ContextVar[Any], evaluate: Evaluate) -> None:
     @wraps(fetch_all)
     def _fetch_all(self: Any) -> None:
         if self._result_cache is None and (block := blocks.get()):
-            self._result_cache = evaluate(
-                block, self, Ask.ROWS, lambda: list(self._iterable_class(self))
-            )
+            if self._query.select_for_update:
+                block.note_lock()  # SQLite's SQL doesn't show it.
+            elif self.model in block.models:
+                self._result_cache = evaluate(
+                    block, self, Ask.ROWS, lambda: list(self._iterable_class(self))
+                )
         fetch_all(self)
 
     def summarising(original: Any, ask: Ask) -> Any:
         @wraps(original)
         def method(self: Any) -> Any:
-            if self._result_cache is None and (block := blocks.get()):
+            block = blocks.get()
+            if block and self.model in block.models and self._result_cache is None:
                 return evaluate(block, self, ask, lambda: original(self))
             return original(self)
 
@@ -84,7 +88,7 @@ def intercept_evaluation(blocks: ContextVar[Any], evaluate: Evaluate) -> None:
 
     @wraps(aggregate)
     def aggregating(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if block := blocks.get():
+        if (block := blocks.get()) and self.model in block.models:
             return evaluate(
                 block, self, Ask.AGGREGATE, lambda: aggregate(self, *args, **kwargs), (args, kwargs)
             )
@@ -102,7 +106,7 @@ def intercept_get(blocks: ContextVar[Any], get_one: GetOne) -> None:
     @wraps(original)
     def get(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         block = blocks.get()
-        recipe = block and not args and _recipe_of_get(self, kwargs)
+        recipe = block and self.model in block.models and not args and _recipe_of_get(self, kwargs)
         if not recipe:
             return original(self, *args, **kwargs)
         found = get_one(
@@ -125,7 +129,7 @@ def intercept_foreign_keys(blocks: ContextVar[Any], get_one: GetOne) -> None:
             model, attname = _plain_relation(self)
             value = instance.__dict__.get(attname)
             mode = getattr(instance._state, "fetch_mode", None)
-            if type(value) in SIMPLE and mode is _DEFAULT_FETCH_MODE:
+            if model in block.models and type(value) in SIMPLE and mode is _DEFAULT_FETCH_MODE:
                 recipe, hints = ((self,), (type(value), value)), {"instance": instance}
                 return get_one(block, model, None, hints, recipe, lambda: original(self, instance))
         return original(self, instance)
@@ -197,11 +201,13 @@ def hold_while_preparing_writes(hold: Callable[[], AbstractContextManager[object
 
 
 def is_for_writing(queryset: Any) -> bool:
-    return bool(queryset._for_write)
+    return bool(queryset._for_write or queryset._query.select_for_update)
 
 
-def takes_lock(queryset: Any) -> bool:
-    return bool(queryset._query.select_for_update)
+def outline(queryset: Any, ask: Ask) -> tuple[Any, ...]:
+    """Tells most queries apart, for a small part of the cost of a fingerprint."""
+    built = queryset._query
+    return queryset.model, ask._value_, len(built.where.children), len(built.alias_map)
 
 
 def routing_of(queryset: Any) -> tuple[str | None, dict[str, Any]]:
@@ -257,7 +263,7 @@ def _add_queryset(queryset: Any, parts: list[Any], values: list[Any]) -> None:
 
 def _recipe_of_get(queryset: Any, filters: dict[str, Any]) -> Fingerprint | None:
     if (
-        queryset._for_write
+        is_for_writing(queryset)
         or queryset._prefetch_related_lookups
         or queryset._iterable_class is not query.ModelIterable
         or getattr(queryset, "_fetch_mode", None) is not _DEFAULT_FETCH_MODE
@@ -276,7 +282,7 @@ def _recipe_of_get(queryset: Any, filters: dict[str, Any]) -> Fingerprint | None
 
 @lru_cache(maxsize=4_096)
 def _builds_plainly(kind: type) -> bool:
-    return is_djangos(kind, _METHODS_UNDER_GET)
+    return is_djangos(kind, _METHODS_UNDER_GET) and is_djangos(QuerySet, ["get"])
 
 
 @lru_cache(maxsize=8_192)
@@ -288,6 +294,7 @@ def _plain_relation(descriptor: Any) -> tuple[Any, str]:
         isinstance(field, models.ForeignKey)
         and is_djangos(type(field), ("get_reverse_related_filter", "get_extra_descriptor_filter"))
         and is_djangos(type(descriptor), ("get_queryset",))
+        and is_djangos(ForwardManyToOneDescriptor, ("get_object",))
         and is_djangos(type(manager))
         and manager._db is None
         and is_djangos(manager._queryset_class, (*_METHODS_UNDER_GET, "get", "all", "fetch_mode"))
@@ -312,8 +319,10 @@ def converts_plainly(compiler: Any) -> bool:
     if compiler.select:
         selected = [expression for expression, *_ in compiler.select]
     converters = compiler.get_converters(selected).values()
-    return all(map(is_djangos, _VALUE_ITERABLES)) and all(
-        fingerprints.is_trusted(step) for steps, _ in converters for step in steps
+    return (
+        all(map(is_djangos, _VALUE_ITERABLES))
+        and is_djangos(QuerySet, ("count", "exists", "aggregate"))
+        and all(fingerprints.is_trusted(step) for steps, _ in converters for step in steps)
     )
 
 

@@ -18,9 +18,8 @@ from ..conf import on_reset
 from ..outbox import log
 from ..planning.changes import Change
 from ..planning.dependency_keys import EVERYTHING, SWITCHES, canonical, digest_of
-from ..planning.plans import Plan
 from ..planning.watches import Watches
-from ..reads.sources import RowSource
+from ..reads.rows import RowSource
 from ..reads.summary import ContractReads
 
 TAG_LENGTH = 16
@@ -79,25 +78,26 @@ def _exact(read: ContractReads) -> Iterable[bytes]:
 
 
 def _coarse(read: ContractReads) -> set[bytes]:
-    plan, keys = read.source.plan, {ANY_PURGE, *read.purge_keys}
+    keys = {ANY_PURGE, *read.purge_keys}
     if read.is_transparent:
-        return keys | {_any_in_table(watch.table) for watch in plan.watches}
+        return keys | {_any_in_table(watch.table) for watch in read.source.plan.watches}
     if not isinstance(read.source, RowSource):
         return {ANY_CHANGE}  # A loader may have read other contracts.
+    plan = read.source.plan
     try:
-        [tenant] = Plan.parameters(plan, connections[read.alias], read.tenant, ())
+        tenant = plan.tenant_parameter(connections[read.alias], read.tenant)
     except SynchronousOnlyOperation:  # MariaDB has to be asked how it stores a UUID.
         return {ANY_CHANGE}
-    for pinned in plan.dependencies.pinned:
-        watch, by_tenant = pinned.watch, pinned.parameters[:1] == (0,)
+    for watch, parameters in plan.pinned:
+        by_tenant = parameters[:1] == (0,)
         keys.add(watch.key())
         if by_tenant:
             keys.add(watch.key([canonical(tenant)]))
-        if by_tenant and len(pinned.parameters) > 1:
+        if by_tenant and len(parameters) > 1:
             keys.add(_any_under(watch.table, watch.columns[0], tenant))
-        elif any(pinned.parameters):
+        elif any(parameters):
             keys.add(_any_in_table(watch.table))
-    return keys | {_any_in_table(link.watch.table) for link in plan.dependencies.linked}
+    return keys | set(map(_any_in_table, plan.linked_tables))
 
 
 def names_to_purge(changes: Sequence[Change], watches: Watches) -> set[bytes]:

@@ -16,7 +16,7 @@ from ..compat import copies, querysets
 from ..compat.selects import intercept_selects
 from ..context import Scope, current_scope, query_block
 from ..contracts import registry
-from ..freshness.database import add_watch_source
+from ..freshness.planned import add_watch_source
 from . import evaluation, guarding
 from .blocks import Block, hold
 from .watching import declared_watches
@@ -48,6 +48,8 @@ def new_block() -> Iterator[None]:
     try:
         yield
     finally:
+        if block:
+            block.close()
         query_block.reset(block_token)
         current_scope.reset(scope_token)
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 from asyncio import _get_running_loop
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import lru_cache
 
 from django.db.models import Model
 from django.http import HttpRequest
 from django.urls import Resolver404, resolve
 
 from ..context import Scope, bypassing, current_scope, query_block
+from ..contracts import registry
 from ..planning.changes import Change
 from ..planning.dependency_keys import canonical
 from ..planning.tables import table_name
@@ -25,10 +27,11 @@ _NO_VIEW = "(no view)"
 class Block:
     """A stretch of code whose ORM reads may be cached."""
 
-    __slots__ = ("_rows_written", "holds", "outer", "request", "scope")
+    __slots__ = ("_rows_written", "holds", "models", "outer", "request", "scope")
 
     def __init__(self, scope: Scope, request: HttpRequest | None = None) -> None:
         self.scope, self.outer = scope, query_block.get()
+        self.models = registry.query_contracts()
         #: The GET or HEAD request that it is part of, if any.
         self.request: HttpRequest | None = request or (self.outer and self.outer.request)
         #: Whatever is under way that must read the present, such as an ``atomic()``.
@@ -47,13 +50,19 @@ class Block:
             or _get_running_loop()
         )
 
+    def close(self) -> None:
+        """A task or a streamed body that outlives the block reads the database."""
+        self.holds.append(self)
+
     def note_lock(self) -> None:
         scope = current_scope.get()
         while scope:
             scope.has_locked, scope = True, scope.parent
 
     def note_write(self, change: Change) -> None:
-        """Called for each statement that writes a watched table."""
+        """Called for each statement that writes."""
+        if change.table not in _cached_tables(registry.revision):
+            return
         if self.request:
             records.note_view_write(_view_of(self.request), change.table)
         block: Block | None = self
@@ -84,6 +93,11 @@ class Block:
             and not records.written_by_views.isdisjoint(tables)
             and not records.tables_written_by(_view_of(self.request)).isdisjoint(tables)
         )
+
+
+@lru_cache(maxsize=1)
+def _cached_tables(revision: int) -> frozenset[str]:
+    return frozenset(table_name(model._meta.db_table) for model in registry.query_contracts())
 
 
 def _may_be_among(instance: Model, model: type[Model], rows: set[str | None]) -> bool:

@@ -31,6 +31,9 @@ from .statements import Shape, Statement, Unkeyable, spell, statement_of
 
 #: After storing this many results in a row with no hit, a shape stores only what it sees twice.
 MAX_COLD_STREAK = 100
+#: After this many like it in a row weren't cached, a query isn't worth taking a fingerprint of.
+MAX_DECLINED = 8
+_declined: dict[tuple[Any, ...], int] = {}
 _seen_once: LRUCache[int, bool] = LRUCache(20_000)
 #: The ``get()`` call that the next queryset is being evaluated for.
 _recipe: ContextVar[Fingerprint | None] = ContextVar("cachecontract_recipe", default=None)
@@ -40,6 +43,7 @@ _revision = -1
 def forget() -> None:
     shapes.forget()
     repeats.forget()
+    _declined.clear()
 
 
 def _databases(model: Any, using: str | None, hints: dict[str, Any]) -> tuple[str, str] | None:
@@ -107,8 +111,6 @@ def evaluate(
 ) -> Any:
     if recipe := _recipe.get():
         _recipe.set(None)
-    if querysets.takes_lock(queryset):
-        block.note_lock()
     databases = (
         block.may_cache()
         and not querysets.is_for_writing(queryset)
@@ -116,6 +118,9 @@ def evaluate(
     )
     if not databases:
         return run()
+    outline = querysets.outline(queryset, ask)
+    if (declined := _declined.pop(outline, 0)) >= MAX_DECLINED:
+        return _Evaluation(block, queryset, ask, databases, [None], (outline, declined)).run(run)
     found = querysets.fingerprint(queryset, ask, arguments)
     repeat = repeats.known.get((databases[0], found)) if found else None
     result = None
@@ -131,7 +136,7 @@ def evaluate(
                 querysets.attach_known_objects(queryset, outcome)
             return outcome
 
-    evaluation = _Evaluation(block, queryset, ask, databases, [found, recipe])
+    evaluation = _Evaluation(block, queryset, ask, databases, [found, recipe], (outline, declined))
     if querysets.has_unbuilt_filter(queryset):
         querysets.build_filter(queryset)
         evaluation.fingerprints.insert(0, querysets.fingerprint(queryset, ask, arguments))
@@ -166,6 +171,7 @@ class _Evaluation:
 
     __slots__ = (
         "ask", "block", "databases", "fingerprints", "form", "queryset", "read_already", "result",
+        "streak",
     )  # fmt: skip
 
     def __init__(
@@ -175,10 +181,13 @@ class _Evaluation:
         ask: Ask,
         databases: tuple[str, str],
         fingerprints: list[Fingerprint | None],
+        streak: tuple[tuple[Any, ...], int],
     ) -> None:
         self.block, self.queryset, self.ask, self.databases = block, queryset, ask, databases
         #: That of the built query, then those of the calls that lead to it.
         self.fingerprints = fingerprints
+        #: The query's outline, and how many in a row with that outline weren't cached.
+        self.streak = streak
         self.read_already: tuple[Statement, Result] | None = None
         self.result: Result | None = None
         self.form: repeats.Form | None = None
@@ -207,6 +216,7 @@ class _Evaluation:
         shape = shapes.shape_of(select, self.queryset.model, self.databases[1])
         statement = self._statement(shape, select.params)
         if statement is None:
+            _declined[self.streak[0]] = self.streak[1] + 1
             return None
         key = (statement,)
         if self.read_already and self.read_already[0] == statement:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -16,8 +17,11 @@ from ..compat.queries import Compiled
 from ..compat.selects import Select
 from ..conf import on_reset
 from ..reads.instances import IMMUTABLE, Layout, RowPrototype, list_copier
+from .records import shape_text
 from .source import Result, has_only_immutables
 from .statements import Statement, spell
+
+logger = logging.getLogger("django_cachecontract")
 
 #: When what is remembered passes this many bytes, it is all forgotten and learned again.
 CAPACITY = 16 * 2**20
@@ -86,7 +90,12 @@ def form_of(queryset: Any, wants_instances: bool, found: Fingerprint, select: Se
     form = _forms.get(key)
     if form is None:
         _make_room(_FORM_BYTES + len(select.sql))
-        form = _forms[key] = _new_form(queryset, wants_instances, found, select)
+        try:
+            form = _new_form(queryset, wants_instances, found, select)
+        except Exception:  # Django has compiled it once, so it can still be answered the long way.
+            logger.exception("This query is compiled every time: %s", shape_text(select.sql))
+            form = Form(found[0], queryset.query, False, None, None)
+        _forms[key] = form
     return form
 
 

@@ -11,6 +11,7 @@ from itertools import chain
 from typing import Any
 
 from cachebox import TTLCache
+from django.db import connections
 
 from ..backends.connection_state import ConnectionState
 from ..backends.memory import Entry
@@ -19,7 +20,7 @@ from ..conf import on_reset
 from ..contracts import registry
 from ..contracts.contract import Contract
 from ..freshness.database import Database
-from ..planning.dependency_keys import purge_key
+from ..planning.dependency_keys import canonical, is_purge, purge_key
 from ..planning.plans import Key, Plan
 from ..reads.instances import IMMUTABLE
 from ..reads.outcomes import Outcome, Reason
@@ -179,4 +180,26 @@ class QueryReader(Reader[Result | None]):
         record.misses += 1
         shape.cold_streak += reason is Reason.COLD
         if reason is Reason.INVALIDATED:
-            record.invalidated_by[" or ".join(record.tables)] += 1
+            record.invalidated_by[_cause(statement, previous)] += 1
+
+
+def _cause(statement: Statement, entry: Entry | None) -> str:
+    """The table whose change invalidated the entry, as nearly as its keys tell."""
+    shape = statement.shape
+    if entry is None:  # It was in Redis, which says only that it is invalid.
+        return " or ".join(sorted(shape.tables))
+    invalidations = Database.of(ConnectionState.of(connections[shape.alias])).follower.invalidations
+    changed = {k for k in entry.dependency_keys if not invalidations.spared([k], entry.sequence)}
+    if any(map(is_purge, changed)):
+        return "a purge"
+    linked = set()
+    for step in shape.dependencies.steps:
+        table, link = step.by_params.watch.table, step.link
+        keys = step.by_params.keys(statement.params, step.columns)
+        if link and (shown := link.shown_by(statement.params, entry.raw)) is not None:
+            keys += link.watch.keys_read([(canonical(value),) for value in shown], step.columns)
+        elif link:
+            linked.add(table)
+        if not changed.isdisjoint(keys):
+            return table
+    return " or ".join(sorted(linked or shape.tables))

@@ -69,6 +69,10 @@ MAIN = {
         "writes.save", [Line("`save()`", [Costs("plain", 2), Costs("cacheops", 0.5)])]
     ),
 }
+BY_HAND = ("handwritten",)
+CHECK_EVERY = race(
+    "lone.row_with_check_every", "Request of 1 warm row with `check_every`", 8, others=BY_HAND
+)
 WIDE = {
     "async": Workload(
         "concurrency.async_rows",
@@ -147,6 +151,14 @@ WIDE = {
         others=("orm",),
         rounds=5,
         in_worker=False,
+    ),
+    "function": race("lone.function", "Request of 1 cached function", 1.1, others=BY_HAND),
+    "fragment": race("lone.fragment", "Request of 1 cached fragment", 1.1, others=BY_HAND),
+    "check-every": CHECK_EVERY,
+    "embedded-check-every": replace(
+        CHECK_EVERY,
+        lines=[replace(line, title=f"{line.title}, embedded") for line in CHECK_EVERY.lines],
+        subject="embedded",
     ),
     "million": Workload(
         "scale.million_rows",
