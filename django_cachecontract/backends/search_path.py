@@ -33,7 +33,7 @@ class SearchPath:
         #: Whether the connection has taken another role, whose privileges may differ.
         self.has_changed_role = False
         # SQLite has no schemas to choose from.
-        backend = type(connection)
+        backend: type = type(connection)
         self._packages = (
             () if connection.vendor == "sqlite" else packages_that_open_cursors(backend)
         )

@@ -8,15 +8,13 @@ from functools import cache
 
 from django.db.backends.signals import connection_created
 
-from .connections import Connection
-
 _OPENS_A_CURSOR = {"cursor", "_cursor", "create_cursor", "chunked_cursor", "_prepare_cursor"}
 #: Packages whose backends are known to leave the schema alone when they open a cursor.
 _HARMLESS = {"django", "django_prometheus"}
 
 
 @cache
-def packages_that_open_cursors(backend: type[Connection]) -> frozenset[str]:
+def packages_that_open_cursors(backend: type) -> frozenset[str]:
     """Packages with code that runs as a cursor opens, and so may choose a schema only then."""
     classes = [each for each in backend.__mro__ if not _OPENS_A_CURSOR.isdisjoint(vars(each))]
     return frozenset(each.__module__.partition(".")[0] for each in classes) - _HARMLESS

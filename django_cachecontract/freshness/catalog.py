@@ -85,6 +85,10 @@ class Catalog:
         self.tables.expire()
         self.revision += 1
 
+    def discard(self) -> None:
+        """Have the next refresh ask the database, even from an old snapshot."""
+        self.checked = self.changed = clock.NEVER
+
     def forget_tables(self) -> None:
         self.prefix, self.checked = None, clock.NEVER
         self.tables.forget()

@@ -50,10 +50,6 @@ class Deployment:
     def database_for(self, state: ConnectionState) -> Database:
         return deployed(state)
 
-    def databases_of(self, state: ConnectionState) -> list[Database]:
-        """Those that the connection has used."""
-        return [known] if (known := databases.get(state.connection.alias)) else []
-
 
 class Database:
     """Ties an alias's parts together, and replaces the follower when the database is another."""
@@ -242,7 +238,7 @@ def open_database(alias: str) -> tuple[Database, ConnectionState]:
 
 def forget_schema(state: ConnectionState) -> None:
     """The connection may have changed some tables' definitions."""
-    for database in Database.deployment.databases_of(state):
+    if database := databases.get(state.connection.alias):
         database.forget_schema()
 
 

@@ -27,6 +27,7 @@ from __future__ import annotations
 import secrets
 from collections.abc import Collection
 from datetime import timedelta
+from functools import lru_cache
 
 import msgspec
 from django.db.models import QuerySet
@@ -49,6 +50,7 @@ LAST_ROUND = "last round"
 _RENEWED_AGE = timedelta(minutes=1)
 
 
+@lru_cache(maxsize=20_000)
 def decode(definition: str) -> Watch | None:
     try:
         return msgspec.json.decode(definition, type=Watch)

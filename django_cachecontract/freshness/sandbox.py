@@ -30,11 +30,11 @@ class _TestAware(Deployment):
         return running_tests()
 
     def database_for(self, state: ConnectionState) -> Database:
-        block = test_case_block(state.connection)
-        return Sandbox.inside(block, state) if block else deployed(state)
-
-    def databases_of(self, state: ConnectionState) -> list[Database]:
-        return [*super().databases_of(state), *(state.sandbox or ())[1:]]
+        if block := test_case_block(state.connection):
+            return Sandbox.inside(block, state)
+        if state.sandbox:
+            _leave(state)
+        return deployed(state)
 
 
 class _SandboxFollower(Follower):
@@ -54,33 +54,26 @@ class Sandbox(Database):
     def __init__(self, state: ConnectionState) -> None:
         super().__init__(state)
         self.identity = f"test {next_sequence()}"
+        # Shared, so that a test doesn't pay for reading every watch and table again.
+        real = deployed(state)
+        self.catalog, self.plans = real.catalog, real.plans
+        self.catalog.discard()
         self.follower = _SandboxFollower(self.catalog)
-        self._real = deployed(state)
-        self.plans = self._real.plans
-        self._known_watches: object = None
         self._triggered: set[int] = set()
 
     @classmethod
     def inside(cls, block: object, state: ConnectionState) -> Sandbox:
         if not state.sandbox or state.sandbox[0] is not block:
-            if state.sandbox:
-                state.sandbox[1].retire()
+            _leave(state)
             state.sandbox = (block, cls(state))
             _sandboxed.add(state)
         sandbox: Sandbox = state.sandbox[1]
         sandbox.plans.follow_registry(state)
         sandbox.plans.complete(state)
-        sandbox._copy_watches()
         sandbox.settle(state)
         return sandbox
 
-    def _copy_watches(self) -> None:
-        if self._known_watches is not (own := self._real.catalog.own):
-            self.watch(own)
-            self._known_watches = own
-
     def is_watching(self, watches: Collection[Watch], since: float = 0) -> bool:
-        self.watch(watches)
         return True
 
     def settle(self, state: ConnectionState) -> None:
@@ -108,10 +101,14 @@ class Sandbox(Database):
             self.undo_settled()
 
 
+def _leave(state: ConnectionState) -> None:
+    if state.sandbox:
+        sandbox, state.sandbox = state.sandbox[1], None
+        sandbox.catalog.discard()  # What the test wrote there has been rolled back.
+        sandbox.retire()
+
+
 @on_reset
 def _forget_all() -> None:
     while _sandboxed:
-        state = _sandboxed.pop()
-        if state.sandbox:
-            state.sandbox[1].retire()
-            state.sandbox = None
+        _leave(_sandboxed.pop())

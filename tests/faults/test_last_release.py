@@ -5,6 +5,7 @@ from django.core.management import call_command
 from django.db import connection
 
 from django_cachecontract.freshness.database import open_database
+from django_cachecontract.models import Log
 from django_cachecontract.monitoring import statistics
 from django_cachecontract.outbox import log
 from tests.app.models.faults import Ticket
@@ -81,7 +82,7 @@ def upgrade(pk, shop_id):
     before = stored_rows()
     call_command("migrate", "cachecontract", verbosity=0, skip_checks=True)
     database, state = open_database("default")
-    page = log.read(state, database.catalog.prefix, None, ())
+    page = log.read(state, database.catalog.prefix, Log.objects.get().pruned_through, ())
     return {
         "lost": before - stored_rows(),
         "undecodable": [change for change in page.changes if change.verb == "UNDECODABLE"],

@@ -8,8 +8,8 @@ from ...models.bookkeeping import UNNUMBERED
 from ...planning.dependency_keys import digest_of
 from .base import EVENTS, MAX_ROWS, PREFIX, UNNAMED, RowTriggers, Trigger, TriggeredTable
 
-# Not RAND(), which has too few states, and which a session can seed.
-_NEW_ID = "-1 - CAST(CONV(LEFT(MD5(UUID()), 15), 16, 10) AS SIGNED)"
+# Not RAND(), which has too few states, and which a session can seed. MySQL 9.6 has no MD5().
+_NEW_ID = "-1 - CAST(CONV(LEFT(SHA2(UUID(), 256), 15), 16, 10) AS SIGNED)"
 
 # Past the limit, one table-wide row covers the statement. Each further row gives it a new id, so
 # that it counts even if an earlier statement wrote it after all.
