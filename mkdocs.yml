@@ -11,6 +11,7 @@ validation:
 markdown_extensions:
   - pymdownx.superfences
 nav:
+  - removing.md
   - Counters: counters.md
   - Events: events.md
   - Find out what to cache: advisor.md

@@ -1,7 +1,7 @@
 """Compares the advisor's prediction with the hit rate that follows, on the demo or a real site.
 
-Run it in the site's environment, from the checkout: `python -m trials.advice demo`. For `pretalx` or
-`wagtail`, first run that site's trial, and set TRIAL_SYSTEM=cachecontract and TRIAL_FOLDER.
+Run `python -m trials.advice demo` from the checkout. For `pretalx` or `wagtail`, first run that
+site's trial, then use its environment, with TRIAL_SYSTEM=cachecontract and TRIAL_FOLDER set.
 """
 
 import os
@@ -76,6 +76,7 @@ def main(name, pages="400"):
         play(int(pages))
         own = [each for label, each in tallies.by_contract.items() if label.endswith(".queries")]
         counts = sum((each.as_counter() for each in own), Counter())
+    print({name: count for name, count in counts.items() if name.startswith(("miss:", "bypass:"))})
     hits = counts["memo"] + counts["process"] + counts["redis"]
     reads = hits + counts["miss"] + counts["bypass"]
     print(f"\nPredicted {found.hit_rate:.1%}. Then {hits / reads:.1%} of {reads:,} reads hit.")

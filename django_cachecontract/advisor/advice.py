@@ -81,7 +81,7 @@ def advise(recording: Recording) -> Advice:
     while True:
         # A query is cached only if all of its models are, so leaving one out can cost the others.
         kept = [query for query in queries if leave.keys().isdisjoint(_models_of(query))]
-        judged = _judge_all(models, declared | leave.keys(), queries, kept, writes)
+        judged = _judge_all(models, declared, set(leave), queries, kept, writes)
         rejected = [each for each in judged if each.objection]
         # A model that can't be cached goes first, so that it isn't held against those it joins.
         barred = [each for each in rejected if _reason_to_skip(models[each.model])]
@@ -90,7 +90,7 @@ def advise(recording: Recording) -> Advice:
         leave |= {each.model: each for each in barred or [min(rejected, key=_hit_rate)]}
 
     cache = sorted(judged, key=lambda each: each.write_cost - each.seconds_saved)
-    new = [query for query in kept if not query.shape.refusal and _models_of(query) - declared]
+    new = [query for query in kept if _models_of(query) - declared]
     reads, now = sum(query.reads for query in new), periods.now()
     return Advice(
         seconds=min(now, recording.end) - recording.start,
@@ -125,16 +125,17 @@ def _reason_to_skip(model: type[Model]) -> str | None:
 
 def _judge_all(
     models: dict[str, type[Model]],
-    decided: set[str],
+    declared: set[str],
+    left_out: set[str],
     queries: Sequence[Predicted],
     kept: Sequence[Predicted],
     writes: WritesByTable,
 ) -> list[ModelAdvice]:
     every, usable = _by_model(queries), _by_model(kept)
     return [
-        _judge(model, every[label], usable[label], writes)
+        _judge(model, every[label], usable[label], left_out, writes)
         for label, model in sorted(models.items())
-        if label not in decided
+        if label not in declared and label not in left_out
     ]
 
 
@@ -147,20 +148,28 @@ def _by_model(queries: Iterable[Predicted]) -> defaultdict[str, list[Predicted]]
 
 
 def _judge(
-    model: type[Model], every: list[Predicted], kept: list[Predicted], writes: WritesByTable
+    model: type[Model],
+    every: list[Predicted],
+    kept: list[Predicted],
+    left_out: set[str],
+    writes: WritesByTable,
 ) -> ModelAdvice:
     cacheable = [query for query in kept if not query.shape.refusal]
     counted = cacheable or every
     own = writes.get(table_name(model._meta.db_table), {}).values()
     reads, hits = sum(q.reads for q in counted), sum(q.hits for q in counted)
     saved = sum(query.seconds_saved for query in counted)
+    spent = sum(query.seconds for query in every)
     cost = WRITE_OVERHEAD * sum(each.seconds for each in own)
 
     objection = None
     if reason := _reason_to_skip(model):
-        objection = f"Sensitive or unsafe. {reason}"
+        objection = f"Sensitive or unsafe. {reason} Its reads took {wording.duration(spent)}."
     elif not kept:
-        objection = "It is only read together with a model that is left out."
+        others = {label for query in every for label in _models_of(query) & left_out}
+        objection = (
+            f"It is only read together with models that are left out: {', '.join(sorted(others))}."
+        )
     elif not cacheable:
         objection = f"Its queries can't be cached: {kept[0].shape.refusal}."
     elif reads < MIN_READS:

@@ -120,12 +120,12 @@ class Observer:
         while len(shape.keys) > room:
             shape.thin(shape.thinning + 1)
 
-    def _after_statement(self, sql: Any, seconds: float) -> None:
+    def _after_statement(self, sql: Any, vendor: str, seconds: float) -> None:
         if type(sql) is not str or not sql.startswith(("INSERT", "UPDATE", "DELETE")):
             return
         if "cachecontract_" in sql[:40] or periods.now() > self.end:
             return
-        if isinstance(statement := parse(sql), Write) and self._lock.acquire(timeout=0.002):
+        if isinstance(statement := parse(sql, vendor), Write) and self._lock.acquire(timeout=0.002):
             try:
                 by_columns = self._traffic.writes.setdefault(statement.table, {})
                 is_narrow = statement.verb == "UPDATE" and len(by_columns) < MAX_COLUMN_SETS

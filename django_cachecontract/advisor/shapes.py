@@ -10,7 +10,9 @@ from django.db.models import Model, UniqueConstraint
 from django.http import HttpRequest
 
 from ..compat.selects import Select
+from ..context import bypassing
 from ..planning.planner import plan_query
+from ..reads.source import computing
 from .traffic import Shape, TableUse
 
 
@@ -20,6 +22,7 @@ def would_be_cached(request: HttpRequest, select: Select, result: Any) -> bool:
     allowed_depth = int(connection.settings_dict["ATOMIC_REQUESTS"])
     return (
         request.method in ("GET", "HEAD")
+        and not (bypassing.get() or computing.get())
         and type(result) is not GeneratorType  # iterator()
         and not select.query.select_for_update
         and len(connection.atomic_blocks) <= allowed_depth

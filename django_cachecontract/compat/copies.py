@@ -14,11 +14,14 @@ from pprint import saferepr
 from typing import Any, Protocol
 from uuid import UUID
 
-from django.db import router
+from cachebox import LRUCache
+from django.db import connections, router
+from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Field, Model, QuerySet
 from django.db.models.base import ModelState
 
 from ..exceptions import StaleCopy
+from .queries import Compiled, Parameter, Sql
 
 #: The database gives these back exactly as they were saved. It may round or reformat others.
 _STORED_AS_GIVEN = (type(None), bool, int, str, UUID, date)
@@ -232,11 +235,30 @@ def _what_changed(copy: Model, loaded: Mapping[str, Any], using: str | None) -> 
     return f"has changed since, in {', '.join(changed)}" if changed else None
 
 
-def _read_row(copy: Model, fields: list[Field[Any, Any]], alias: str) -> tuple[Any, ...] | None:
-    # No manager, which could hide the row. iterator() is never answered from the cache.
-    rows: QuerySet[Any] = QuerySet(type(copy), using=alias).filter(pk=copy.pk).order_by()
-    found = list(rows.values_list(*(field.attname for field in fields)).iterator())
-    return found[0] if found else None
+def _read_row(copy: Model, fields: list[Field[Any, Any]], alias: str) -> list[Any] | None:
+    connection = connections[alias]
+    sql, converters = _row_query(type(copy), fields, connection)
+    key = [f.get_db_prep_value(getattr(copy, f.attname), connection) for f in copy._meta.pk_fields]
+    with connection.cursor() as cursor:
+        cursor.execute(sql.text, sql.bind(key))
+        row = cursor.fetchone()
+    return row and [converters[i](v) if i in converters else v for i, v in enumerate(row)]
+
+
+def _row_query(
+    model: type[Model], fields: list[Field[Any, Any]], connection: BaseDatabaseWrapper
+) -> tuple[Sql, dict[int, Callable[[Any], Any]]]:
+    """Compiled once for each connection, since compiling costs more than the query does."""
+    if (known := vars(connection).get("cachecontract_row_queries")) is None:
+        known = vars(connection)["cachecontract_row_queries"] = LRUCache(500)
+    attnames = tuple(field.attname for field in fields)
+    if (found := known.get((model, attnames))) is None:
+        key = {f.attname: Parameter(i, f) for i, f in enumerate(model._meta.pk_fields)}
+        # No manager, which could hide the row.
+        rows: QuerySet[Any] = QuerySet(model).filter(**key).order_by().values_list(*attnames)
+        compiled = Compiled(rows, connection)
+        found = known[model, attnames] = (compiled.sql, compiled.converters())
+    return found  # type: ignore[no-any-return]
 
 
 def _same(field: Field[Any, Any], one: Any, other: Any) -> bool:

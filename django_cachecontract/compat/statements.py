@@ -9,8 +9,8 @@ from typing import Any
 
 from django.db.backends.utils import CursorWrapper
 
-#: Each is given a statement's SQL and its duration in seconds, once it has succeeded.
-statement_listeners: list[Callable[[Any, float], None]] = []
+#: Each is given a statement's SQL, the database's vendor and the seconds that it took.
+statement_listeners: list[Callable[[Any, str, float], None]] = []
 
 
 @cache
@@ -25,7 +25,7 @@ def time_statements() -> None:
         began = perf_counter()
         result = execute(self, sql, *args, **kwargs)
         for listener in statement_listeners:
-            listener(sql, perf_counter() - began)
+            listener(sql, self.db.vendor, perf_counter() - began)
         return result
 
     CursorWrapper._execute_with_wrappers = timed  # type: ignore[attr-defined]

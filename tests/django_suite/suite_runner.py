@@ -15,7 +15,7 @@ from django.test.runner import DiscoverRunner
 from django.test.utils import iter_test_cases
 from suite_differences import DIFFERENCES
 
-from django_cachecontract import SHARED, CachedRow, bypass, register, scope, tallies
+from django_cachecontract import SHARED, CachedRow, bypass, cached_queries, register, scope, tallies
 
 MAX_ROWS = 100
 compared = Counter()
@@ -38,17 +38,15 @@ class Runner(DiscoverRunner):
         with ExitStack() as stack:
             stack.enter_context(mock.patch.object(TransactionTestCase, "_callTestMethod", judge))
             if settings.CACHES_QUERIES:
+                with cached_queries():  # Its patches must be inside the one below.
+                    pass
                 context = testcases._AssertNumQueriesContext
                 stack.enter_context(mock.patch.object(context, "__exit__", ignore_the_count))
                 stack.enter_context(mock.patch.object(QuerySet, "_fetch_all", fetch_twice()))
             return super().run_suite(suite, **kwargs)
 
     def suite_result(self, suite, result, **kwargs):
-        queries = sum(
-            counts.memo + counts.process
-            for label, counts in tallies.by_contract.items()
-            if label.endswith(".queries")
-        )
+        queries = compared["queries"]
         print(f"{compared['rows']:,} cached rows were compared, and {queries:,} queries hit.")
         did_nothing = not compared["rows"] or (settings.CACHES_QUERIES and not queries)
         return super().suite_result(suite, result, **kwargs) + did_nothing
@@ -56,7 +54,7 @@ class Runner(DiscoverRunner):
 
 def is_known_to_differ(test):
     modes = ("always", "queries") if settings.CACHES_QUERIES else ("always",)
-    return any(test.id() in DIFFERENCES[mode] for mode in modes)
+    return any(test.id() in tests.split() for mode in modes for tests in DIFFERENCES[mode].values())
 
 
 def ignore_the_count(self, *error):
@@ -90,10 +88,10 @@ def judge(test, method):
         cached_rows(model, keys[model] + likely_next(keys[model]))
     with ExitStack() as stack:
         if settings.CACHES_QUERIES:
-            from django_cachecontract import cached_queries
-
             stack.enter_context(cached_queries())
+        before = query_hits()
         unittest.TestCase._callTestMethod(test, method)
+        compared["queries"] += max(0, query_hits() - before)
     if not is_usable():
         return
     for model in models:
@@ -105,6 +103,11 @@ def judge(test, method):
             cached = cached_rows(model, asked)
             assert cached == stored, f"{model._meta.label}: cached {cached}, stored {stored}"
             compared["rows"] += len(stored)
+
+
+def query_hits():
+    own = [counts for label, counts in tallies.by_contract.items() if label.endswith(".queries")]
+    return sum(counts.memo + counts.process for counts in own)
 
 
 def models_of(test):
