@@ -54,7 +54,7 @@ class Advice:
     other_reads: int
     #: Reads of a shape that there was no room to record.
     dropped_reads: int
-    #: For the queries whose models are all in ``cache``.
+    #: Of the queries on the models in ``cache``, as the dashboard would show it.
     hit_rate: float | None
     seconds_saved: float
     seconds_spent: float
@@ -91,7 +91,10 @@ def advise(recording: Recording) -> Advice:
 
     cache = sorted(judged, key=lambda each: each.write_cost - each.seconds_saved)
     new = [query for query in kept if _models_of(query) - declared]
-    reads, now = sum(query.reads for query in new), periods.now()
+    # The dashboard counts a query under its own model, also if a join keeps it from the cache.
+    chosen, now = {each.model for each in cache}, periods.now()
+    reads = sum(query.reads for query in queries if query.shape.tables[0].model in chosen)
+    hits = sum(query.hits for query in new if query.shape.tables[0].model in chosen)
     return Advice(
         seconds=min(now, recording.end) - recording.start,
         seconds_left=max(0, recording.end - now),
@@ -99,7 +102,7 @@ def advise(recording: Recording) -> Advice:
         reads=sum(query.reads for query in every),
         other_reads=sum(traffic.other_reads for traffic in processes),
         dropped_reads=sum(traffic.dropped_reads for traffic in processes),
-        hit_rate=sum(query.hits for query in new) / reads if reads else None,
+        hit_rate=hits / reads if reads else None,
         seconds_saved=sum(query.seconds_saved for query in new),
         seconds_spent=sum(query.seconds for query in every),
         cache=cache,
