@@ -24,7 +24,7 @@ from django.views.decorators.cache import cache_page
 
 from django_cachecontract import bypass, scope, tenant
 from django_cachecontract.http import edge_cache
-from django_cachecontract.reads.sources import RowSource
+from django_cachecontract.reads.rows import RowSource
 from tests.app.models.pages import Leaflet, Poster
 from tests.http import site as urls
 from tests.http.site import CONDITIONAL, cache_control, is_private, is_public
