@@ -36,7 +36,7 @@ class Clause(Enum):
 class FromTable:
     """One table in one FROM clause."""
 
-    select: Select
+    select: TracedSelect
     alias: str
     model: type[Model]
     #: As it would be written in a FROM clause of its own.
@@ -65,15 +65,15 @@ class Condition:
     sql: str
     params: Sequence[Any]
     mentions: list[Mention]
-    subqueries: list[Select]
+    subqueries: list[TracedSelect]
     compares_tuples: bool
 
 
 @dataclass(eq=False)
-class Select:
+class TracedSelect:
     """One SELECT. That of a union, or around a derived table, has no tables of its own."""
 
-    outer: Select | None
+    outer: TracedSelect | None
     #: Where it is in the outer one.
     clause: Clause
     sql: str = ""
@@ -106,11 +106,11 @@ class Part(NamedTuple):
 
 
 @dataclass
-class Trace:
+class TracedQuery:
     sql: str
     params: Sequence[Any]
     #: Outermost first. Empty if the query couldn't be followed.
-    selects: list[Select]
+    selects: list[TracedSelect]
     parts: list[Part]
     _positions: dict[int, int]
 
@@ -128,7 +128,7 @@ def is_explained(query: Any) -> bool:
     return bool(query.explain_info)
 
 
-def trace(query: Any, connection: BaseDatabaseWrapper, *, elide_empty: bool) -> Trace:
+def trace(query: Any, connection: BaseDatabaseWrapper, *, elide_empty: bool) -> TracedQuery:
     compiler = _copy(query).get_compiler(connection=connection, elide_empty=elide_empty)
     compiler.using = connection.alias if hasattr(query, "inner_query") else None
     sql, params = compiler.as_sql()
@@ -139,16 +139,16 @@ def trace(query: Any, connection: BaseDatabaseWrapper, *, elide_empty: bool) -> 
     except Exception:  # Somebody's own expression may not accept a tagged parameter.
         traced, tagged = "", ()
     if traced != sql or len(tagged) != len(params) or not notes.is_complete:
-        return Trace(sql, params, [], [], {})
+        return TracedQuery(sql, params, [], [], {})
     positions = {id(param): index for index, param in enumerate(tagged) if type(param) is _Tag}
 
-    def was_sent(select: Select) -> bool:
+    def was_sent(select: TracedSelect) -> bool:
         # Django compiles a subquery for each clause, and drops those that are empty or repeated.
         tags = [id(param) for param in select.params if type(param) is _Tag]
         is_kept = bool(select.sql) and (not tags or any(tag in positions for tag in tags))
         return is_kept and (select.outer is None or was_sent(select.outer))
 
-    return Trace(sql, params, list(filter(was_sent, notes.selects)), notes.parts, positions)
+    return TracedQuery(sql, params, list(filter(was_sent, notes.selects)), notes.parts, positions)
 
 
 def _copy(query: Any) -> Any:
@@ -188,7 +188,7 @@ class _Notes:
     def __init__(self, real: BaseDatabaseWrapper) -> None:
         self._real = real
         self.ops = _Operations(real.ops)
-        self.selects: list[Select] = []
+        self.selects: list[TracedSelect] = []
         self.parts: list[Part] = []
         #: The compilers that are at work, innermost last.
         self.stack: list[_NoteTaker] = []
@@ -209,14 +209,20 @@ class _NoteTaker:
     where: Any
     having: Any
     _real_class: Any
+    _select: TracedSelect
+    _clause: Clause
 
     def __init__(self, query: Any, notes: _Notes, *args: Any) -> None:
         self._real: Any = super()
-        self._real.__init__(query, notes, *args)
+        self._real.__init__(query, notes, *args)  # type: ignore[misc]
         self._notes = notes
         outer = notes.stack[-1] if notes.stack else None
         self._clause = Clause.FILTER
-        self._select = Select(outer and outer._select, outer._clause if outer else Clause.SELECT)
+        self._select = (
+            TracedSelect(outer._select, outer._clause)
+            if outer
+            else TracedSelect(None, Clause.SELECT)
+        )
         self._is_among_conditions = False
         self._join: Any = None
         self._restricted: set[str] = set()
@@ -225,8 +231,11 @@ class _NoteTaker:
         notes.parts += [Part(self._real_class(query, notes, *args), "")]
         if inner := getattr(query, "inner_query", None):
             # Its compiler is asked for by the database's alias, which would go around us.
-            get_compiler = inner.get_compiler
-            inner.get_compiler = lambda using, **options: get_compiler(None, notes, **options)
+            def get_compiler(using: object, **options: Any) -> Any:
+                del inner.get_compiler  # Or its clones would compile it in their place.
+                return inner.get_compiler(None, notes, **options)
+
+            inner.get_compiler = get_compiler
 
     @contextmanager
     def _within(self, clause: Clause) -> Iterator[None]:
@@ -330,12 +339,13 @@ class _NoteTaker:
         if isinstance(node, Col):
             select.mentions.append(Mention(node.alias, node.target, self._clause, sql))
         elif isinstance(node, ColPairs):  # It writes its columns out without asking us.
-            for col in node.get_cols():
+            cols: list[Any] = node.get_cols()
+            for col in cols:
                 self._note(col, col.as_sql(self, self._notes)[0])
         elif isinstance(node, Aggregate):
             select.orders_by_computed |= self._clause is Clause.ORDER
         elif isinstance(node, Ref):  # It names a selected expression, without repeating it.
-            source: Any = node.source
+            [source] = node.get_source_expressions()
             select.orders_by_computed |= (
                 self._clause is not Clause.GROUP and type(source) is not Col
             )

@@ -19,7 +19,7 @@ def digest_of(*parts: Value) -> bytes:
     return blake2b(ascii(parts).encode(), digest_size=DEPENDENCY_KEY_BYTES).digest()
 
 
-#: Every entry depends on this name.
+#: Every entry depends on this key.
 EVERYTHING = digest_of("everything")
 #: Tells each process to read the switches again.
 SWITCHES = digest_of("switches")
@@ -35,12 +35,14 @@ def canonical(value: object) -> Value:
 
 
 def purge_key(contract: str | None = None, tenant: object = None, key: object = None) -> bytes:
-    """The name of a contract, a tenant, a contract within a tenant, or one normalised key."""
+    """The dependency key of a contract, a tenant, both, or one of the contract's own keys."""
     parts = map(str, key) if isinstance(key, tuple) else ()
-    name = digest_of("purge", contract, canonical(tenant), "key" if key is not None else "", *parts)
-    return _PURGE + name[len(_PURGE) :]
+    whole = digest_of(
+        "purge", contract, canonical(tenant), "key" if key is not None else "", *parts
+    )
+    return _PURGE + whole[len(_PURGE) :]
 
 
-def is_purge(name: bytes) -> bool:
-    """After a change to such a name, no stale value may be served."""
-    return name.startswith(_PURGE) or name == EVERYTHING
+def is_purge(key: DependencyKey) -> bool:
+    """After a change to such a key, no stale value may be served."""
+    return key.startswith(_PURGE) or key == EVERYTHING

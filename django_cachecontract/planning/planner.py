@@ -18,10 +18,17 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Model
 
 from ..compat.queries import Parameter
-from ..compat.select_trace import FromTable, Trace, is_explained, takes_locks, trace
+from ..compat.select_trace import FromTable, TracedQuery, is_explained, takes_locks, trace
 from ..contracts.keys import AnyField
-from .query_dependencies import ByLink, ByParams, Probe, QueryDependencies, Step, TableRead
-from .query_graph import Cell, Edge, OwnCondition, QueryGraph
+from .query_dependencies import (
+    ByLink,
+    ByParams,
+    Probe,
+    QueryDependencies,
+    TableDependency,
+    TableRead,
+)
+from .query_graph import Cell, OwnCondition, QueryEdge, QueryGraph
 from .refusals import Refusal, refusal_of
 from .tables import (
     column_name,
@@ -64,7 +71,7 @@ def plan_query(
     hidden_sql = " ".join(sql or traced.sql for why, sql in refused if why.hides_reads)
 
     reads: list[TableRead] = []
-    steps: list[Step] = []
+    steps: list[TableDependency] = []
     unwatched: set[str] = set()
     if traced.selects:
         one_spelling = one_spelling or partial(has_one_spelling, connection=connection)
@@ -79,7 +86,7 @@ def plan_query(
         ):
             reads.append(TableRead(tables()[name].model, name, None, {}))
             if whole := _watch_on(watches, reads[-1], ()):
-                steps.append(Step(None, ByParams(whole)))
+                steps.append(TableDependency(None, ByParams(whole)))
             else:
                 unwatched.add(name)
     refusal = refused[0][0] if refused else None
@@ -106,7 +113,7 @@ def _watch_on(
 class _Planner:
     def __init__(
         self,
-        traced: Trace,
+        traced: TracedQuery,
         graph: QueryGraph,
         connection: BaseDatabaseWrapper,
         watches: Mapping[str, Iterable[Watch]] | None,
@@ -121,7 +128,7 @@ class _Planner:
         self._tenant_model = tenant_model
         self.unwatched: set[str] = set()
         #: The tables that have been taken, in order, and the edge that each was reached by.
-        self._taken: dict[FromTable, Edge | None] = {}
+        self._taken: dict[FromTable, QueryEdge | None] = {}
 
     def read_of(self, table: FromTable, *, all_columns: bool) -> TableRead:
         meta, columns = table.model._meta, self._graph.columns[table]
@@ -136,19 +143,19 @@ class _Planner:
         some = None if all_columns or is_derived or not unread else frozenset(columns)
         return TableRead(table.model, table_name(meta.db_table), some, pins)
 
-    def steps(self, reads: Mapping[FromTable, TableRead]) -> list[Step]:
+    def steps(self, reads: Mapping[FromTable, TableRead]) -> list[TableDependency]:
         by_params = {}
         for table, read in reads.items():
             if found := self._by_params(table, read):
                 by_params[table] = found
             else:
                 self.unwatched.add(read.table)
-        steps: list[Step] = []
+        steps: list[TableDependency] = []
         while waiting := [table for table in by_params if table not in self._taken]:
             options = [self._best_way(table, reads[table], by_params[table]) for table in waiting]
             _, table, edge, link = min(options, key=lambda option: option[0])
             self._taken[table] = edge
-            steps.append(Step(reads[table].columns, by_params[table], link))
+            steps.append(TableDependency(reads[table].columns, by_params[table], link))
         for index, table in enumerate(self._taken):
             links = [step.link for step in steps if step.link and step.link.source == index]
             if columns := tuple({link.source_sql: None for link in links if link.may_probe}):
@@ -199,13 +206,13 @@ class _Planner:
 
     def _best_way(
         self, table: FromTable, read: TableRead, by_params: ByParams
-    ) -> tuple[int, FromTable, Edge | None, ByLink | None]:
+    ) -> tuple[int, FromTable, QueryEdge | None, ByLink | None]:
         watched = by_params.watch.columns
         key = [field for field in self._graph.pins[table] if column_name(field) in watched]
         if _is_unique(table.model, key) and not any(None in pin for pin in by_params.pins):
             return _BY_UNIQUE_KEY, table, None, None
         rank = _BY_PARAMS if key else _FILTERED if self._graph.conditions[table] else _WHOLE
-        best: tuple[int, FromTable, Edge | None, ByLink | None] = (rank, table, None, None)
+        best: tuple[int, FromTable, QueryEdge | None, ByLink | None] = (rank, table, None, None)
         for source in self._taken:
             for edge in self._graph.edges:
                 if edge.source.table is not source or edge.target.table is not table:
@@ -225,7 +232,7 @@ class _Planner:
                         best = (rank, table, edge, link)
         return best
 
-    def _link(self, edge: Edge, read: TableRead, *, may_probe: bool) -> ByLink | None:
+    def _link(self, edge: QueryEdge, read: TableRead, *, may_probe: bool) -> ByLink | None:
         graph, source = self._graph, edge.source
         if not (watch := _watch_on(self._watches, read, (column_name(edge.target.field),))):
             return None

@@ -139,7 +139,7 @@ class Probe(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Step:
+class TableDependency:
     """How one use of a table is depended on. With a link, ``by_params`` is the fallback."""
 
     columns: frozenset[str] | None
@@ -158,7 +158,7 @@ class QueryDependencies:
     #: Tables that none of the given watches covers. A result that read one must not be kept.
     unwatched: frozenset[str] = frozenset()
     #: A link's source comes before it.
-    steps: tuple[Step, ...] = ()
+    steps: tuple[TableDependency, ...] = ()
 
     @property
     def watches(self) -> frozenset[Watch]:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..compat.select_trace import Clause, Condition, FromTable, Select, Trace
+from ..compat.select_trace import Clause, Condition, FromTable, TracedQuery, TracedSelect
 from ..contracts.keys import AnyField
 from .tables import column_name, kind_of, unique_keys
 
@@ -34,7 +34,7 @@ class Cell(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Edge:
+class QueryEdge:
     """A row of the target matters only if it equals a row of the source that does."""
 
     source: Cell
@@ -51,7 +51,7 @@ class OwnCondition(NamedTuple):
 class QueryGraph:
     def __init__(
         self,
-        trace: Trace,
+        trace: TracedQuery,
         one_spelling: Callable[[AnyField], bool],
         impure: Sequence[str],
         hidden_sql: str,
@@ -67,7 +67,7 @@ class QueryGraph:
         self._top = trace.selects[0]
         self.tables = [table for select in trace.selects for table in select.tables.values()]
         self.pins: dict[FromTable, dict[AnyField, Pin]] = defaultdict(dict)
-        self.edges: list[Edge] = []
+        self.edges: list[QueryEdge] = []
         self.conditions: dict[FromTable, list[OwnCondition]] = defaultdict(list)
         self.columns: dict[FromTable, set[str]] = defaultdict(set)
         self._clauses: dict[FromTable, set[Clause]] = defaultdict(set)
@@ -94,7 +94,7 @@ class QueryGraph:
             self._required.add(table)
             table = table.parent if table.on else None
 
-    def _read_mentions(self, select: Select) -> None:
+    def _read_mentions(self, select: TracedSelect) -> None:
         for alias, field, clause, _ in select.mentions:
             found = select.find(alias)
             others = (t for t in self.tables if field in t.model._meta.local_concrete_fields)
@@ -110,7 +110,7 @@ class QueryGraph:
             if table in self._required:
                 self._add_edge(child, parent)
 
-    def _read_condition(self, select: Select, condition: Condition) -> None:
+    def _read_condition(self, select: TracedSelect, condition: Condition) -> None:
         cells: list[Cell] = []
         text = condition.sql
         for subquery in condition.subqueries:
@@ -152,7 +152,9 @@ class QueryGraph:
             for index, cell in enumerate(cells if len(positions) % len(cells) == 0 else ()):
                 self._pin(cell, positions[index :: len(cells)])
 
-    def _read_subquery(self, select: Select, inner: Select, cells: list[Cell], text: str) -> None:
+    def _read_subquery(
+        self, select: TracedSelect, inner: TracedSelect, cells: list[Cell], text: str
+    ) -> None:
         if text == "EXISTS<S>" and not inner.is_grouped:
             # No row passes without a partner in the subquery.
             for edge in list(self.edges):
@@ -178,7 +180,7 @@ class QueryGraph:
     def _add_edge(self, source: Cell, target: Cell) -> None:
         fields = (source.field, target.field)
         if kind_of(source.field) == kind_of(target.field) and all(map(self._one_spelling, fields)):
-            self.edges.append(Edge(source, target))
+            self.edges.append(QueryEdge(source, target))
 
     def _pass_pins_on(self) -> None:
         while any(
@@ -196,7 +198,7 @@ class QueryGraph:
                 return list(key)
         return None
 
-    def place_of(self, edge: Edge) -> int | None:
+    def place_of(self, edge: QueryEdge) -> int | None:
         """Where the result shows the value that the edge's source has."""
         source, target = edge.source, edge.target
         is_join = self._is_join(edge) and not (
@@ -209,7 +211,7 @@ class QueryGraph:
                 return self._top.selected.index(selected)
         return None
 
-    def hides_nothing(self, edge: Edge) -> bool:
+    def hides_nothing(self, edge: QueryEdge) -> bool:
         """Whether no change beyond the edge can bring another of the source's values into view.
 
         Then only the rows that the result itself leads to can matter.
@@ -242,7 +244,7 @@ class QueryGraph:
                 return False
         return True
 
-    def _is_join(self, edge: Edge) -> bool:
+    def _is_join(self, edge: QueryEdge) -> bool:
         ends = [(edge.source, edge.target), (edge.target, edge.source)]
         return any(
             child.table.parent is parent.table

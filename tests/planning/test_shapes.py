@@ -177,6 +177,14 @@ NARROW = {
         retitle,
     ),
     "a window": (lambda: ours.annotate(n=Window(Rank(), order_by="score")).filter(n=1), rescore),
+    "count of a window": (
+        lambda: ours.annotate(n=Window(Rank(), order_by="score")).filter(n=1).count(),
+        change(Topic, 2, score=1),
+    ),
+    "count of a union": (
+        lambda: topics.filter(board=2).union(ours.order_by()).count(),
+        add_topic(),
+    ),
     "many-to-many": (lambda: topics.get(pk=2).badges.all(), award),
     "many-to-many, backwards": (lambda: ours.filter(badges="b1"), award),
     "a prefetch": (lambda: ours.prefetch_related("replies__author"), rename),
