@@ -11,6 +11,17 @@ from .connections import Connection, test_case_block
 Hook = TypeVar("Hook", bound=Callable[[], None])
 
 
+class _SavepointsUpTo(int):
+    """The savepoints that were made before a hook, by the number that ends their names.
+
+    Django's own hooks list only those of ``atomic()``, and so outlive ``savepoint_rollback()``.
+    """
+
+    def __contains__(self, name: str) -> bool:
+        number = name.rpartition("_x")[2]
+        return number.isdigit() and int(number) <= self
+
+
 def will_run_hooks(connection: Connection) -> bool:
     """Whether the open transaction is an ``atomic()`` that commits when its block ends."""
     is_atomic = connection.in_atomic_block and connection.commit_on_exit
@@ -24,12 +35,12 @@ def first_hooks(connection: Connection, kind: type[Hook]) -> list[Hook]:
 
 
 def first_hook(connection: Connection, kind: type[Hook]) -> Hook:
-    """A hook that is dropped if the current savepoint rolls back.
+    """A hook that is dropped if the transaction rolls back to a savepoint that exists now.
 
     It runs before the application's hooks, because Django skips the rest when one raises.
     """
     listed: list[Any] = connection.run_on_commit
-    savepoints = set(connection.savepoint_ids)
+    savepoints = _SavepointsUpTo(connection.savepoint_state)
     if not (listed and type(listed[0][1]) is kind and listed[0][0] == savepoints):
         listed.insert(0, (savepoints, kind(), False))
     hook: Hook = listed[0][1]

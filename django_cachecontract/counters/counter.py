@@ -32,7 +32,8 @@ from ..reads.outcomes import Reason
 from ..reads.source import computing
 from . import steps
 from .buffer import Buffer
-from .contract import CounterContract
+from .contract import CounterContract, counters
+from .schemas import can_return_to_schema
 from .totals import Slot, Total, totals
 
 logger = logging.getLogger("django_cachecontract")
@@ -48,7 +49,14 @@ class Counter:
     @property
     def contract(self) -> CounterContract:
         if self._resolved is None or self._resolved[0] != registry.revision:
-            self._resolved = registry.revision, self._resolve()
+            asked = self._resolve()
+            # A proxy inherits a counter under a label of its own, which nobody would fold.
+            declared = (
+                each
+                for each in counters().values()
+                if each.declaration is asked.declaration and each.field is asked.field
+            )
+            self._resolved = registry.revision, next(declared, asked)
         return self._resolved[1]
 
     def add(self, pk: Any, amount: int | Decimal = 1) -> None:
@@ -61,7 +69,7 @@ class Counter:
         """The column plus what is waiting. Raises ``DoesNotExist`` without such a row."""
         for total in self.get_many([pk]).values():
             return total
-        model = self.contract.model
+        model = self._resolve().model
         raise model.DoesNotExist(f"{model._meta.object_name} matching query does not exist.")
 
     def get_many(self, pks: Iterable[Any]) -> dict[Any, Any]:
@@ -135,6 +143,7 @@ class BoundCounter:
         self.has_queue = (
             state.supported
             and not (table and table.row_security)
+            and (vendor != "postgresql" or can_return_to_schema(state))
             and (not router.routers or router.allow_migrate_model(database.alias, CounterStep))
         )
 

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from datetime import timedelta
 from enum import Enum, auto
@@ -35,6 +35,7 @@ from . import steps
 from .buffer import Buffer
 from .contract import CounterContract, counters
 from .counter import Key, add_to_column, watch_of
+from .schemas import in_schema
 
 logger = logging.getLogger("django_cachecontract")
 
@@ -133,16 +134,17 @@ class Folder:
             [label, self._after],
         )
         sums: dict[str, Sum] = {}
-        for self._after, address, amount in found:
+        for id, address, amount in found:
             each = sums.get(address) or sums.setdefault(address, Sum(address))
-            each.ids.append(self._after)
+            each.ids.append(id)
+            self._after = id
             each.increase += max(amount, 0)
             each.decrease += min(amount, 0)
         if state.connection.vendor == "postgresql" and self.is_own_transaction:
             state.execute("SET CONSTRAINTS ALL IMMEDIATE")  # Or one row would fail the commit.
         for schema, some in self._by_schema(sums.values()).items():
-            with self._in_schema(schema) as exists:
-                self._fold_sums(self._with_rows(some, exists))
+            with nullcontext() if self._is_in(schema) else in_schema(state, schema):
+                self._fold_sums(self._with_rows(some, self._is_in(schema)))
         steps.delete(self.database, state, self._done)
         for problem, amounts in self._aside.items():
             steps.append(self.database, state, label, amounts.items(), problem.value)
@@ -161,7 +163,7 @@ class Folder:
         self._done += each.ids
         self._aside[problem][each.address] += each.increase + each.decrease
 
-    def _by_schema(self, sums: Any) -> dict[str, list[Sum]]:
+    def _by_schema(self, sums: Iterable[Sum]) -> dict[str, list[Sum]]:
         found = defaultdict(list)
         for each in sums:
             try:
@@ -179,31 +181,12 @@ class Folder:
             found[address.schema].append(each)
         return found
 
-    @contextmanager
-    def _in_schema(self, schema: str) -> Iterator[bool]:
-        """Make the table's name mean the one that the adder saw. Yields whether there is one."""
-        state, table = self.state, watch_of(self.contract).table
-        connection: Any = state.connection
-
-        def is_there() -> bool:
-            facts = self.database.table(state, table)
-            return facts is not None and facts.schema == schema
-
-        if connection.vendor != "postgresql" or not schema or is_there():
-            yield True
-        elif hasattr(connection, "schema_name"):  # django-tenants sets the path for each cursor.
-            previous = connection.tenant
-            connection.set_schema(schema.strip('"'))
-            try:
-                yield is_there()
-            finally:
-                connection.set_tenant(previous)
-        else:
-            [(path,)] = state.query("SHOW search_path")
-            with connection.cursor() as cursor:
-                cursor.execute("SELECT set_config('search_path', %s, true)", [f"{schema}, {path}"])
-                yield is_there()
-                cursor.execute("SELECT set_config('search_path', %s, true)", [path])
+    def _is_in(self, schema: str) -> bool:
+        """Whether the table's name means the one that the adder saw."""
+        if self.state.connection.vendor != "postgresql" or not schema:
+            return True
+        facts = self.database.table(self.state, watch_of(self.contract).table)
+        return facts is not None and facts.schema == schema
 
     def _with_rows(self, sums: list[Sum], table_exists: bool) -> dict[Key, list[Sum]]:
         """The sums by their row's own key, for the rows that belong to the adder's tenant."""

@@ -13,6 +13,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cache
 
+from ..backends import memory
 from ..conf import on_reset
 from ..context import next_sequence
 
@@ -76,3 +77,4 @@ class Totals:
 
 totals = cache(Totals)
 on_reset(totals.cache_clear)
+memory.on_clear.append(totals.cache_clear)

@@ -13,7 +13,7 @@ from hashlib import blake2b
 from secrets import token_hex
 from typing import Any
 
-from django.core.exceptions import ValidationError
+from django.core.exceptions import FieldDoesNotExist, ValidationError
 from django.db import ProgrammingError, router
 from django.db.models import ForeignKey, Model, QuerySet
 
@@ -150,7 +150,10 @@ def _tenant_steps(model: type[Model]) -> list[AnyField]:
         path = (tenants and path_to_tenant(model, tenants)) or default_tenant(model) or ""
     steps: list[AnyField] = []
     for name in filter(None, path.split("__")):
-        field: Any = model._meta.pk if name == "pk" else model._meta.get_field(name)
+        try:
+            field: Any = model._meta.pk if name == "pk" else model._meta.get_field(name)
+        except (FieldDoesNotExist, AttributeError):  # The path in DEFAULTS is for other models.
+            return []
         steps.append(field)
         model = field.related_model
     if steps and isinstance(last := steps[-1], ForeignKey) and not last.target_field.primary_key:

@@ -19,6 +19,7 @@ from django.db.models.functions import Now
 from django.utils import timezone
 
 from ..backends.connection_state import ConnectionState
+from ..conf import on_reset
 from ..models import Outbox
 from ..models.consumers import Progress
 from ..outbox import log
@@ -30,6 +31,9 @@ MAX_BACKOFF = 60
 STALLED_AFTER = 60
 MAX_ERROR_LENGTH = 500
 _random = random.SystemRandom()
+#: The cursor that this process last stored for each consumer.
+_reached: dict[tuple[str, object, str], int] = {}
+on_reset(_reached.clear)
 
 Row = TypeVar("Row", bound=Progress)
 Item = TypeVar("Item")
@@ -89,13 +93,17 @@ class Run(Generic[Row]):
         progress, database, state = self.progress, self.database, self.state
         if progress.identity != identity:
             progress.identity, progress.cursor = identity, None
+        # Cursors only rise. A restore takes the stored one back, together with the outbox.
+        consumer = (progress._meta.label, progress.pk, identity)
+        if (progress.cursor or 0) < _reached.get(consumer, 0):
+            progress.cursor = None
         while (prefix := database.catalog.prefix) is not None:
             database.tidy(state)
             is_first = progress.cursor is None
             seen = set() if is_first else {*progress.seen}
             page = log.read(state, prefix, progress.cursor, seen)
             page.too_old |= is_first
-            # A restore takes the cursor back with it, so whoever noticed has left this trace.
+            # Another process may have noticed a restore, and left this trace.
             page.rewound |= any(change.verb == "RESTORED" for change in page.changes)
             database.refresh(state)  # Another release may have listed a watch.
             yield page
@@ -124,7 +132,11 @@ class Run(Generic[Row]):
             if not field.primary_key and field.name not in self.progress.NOT_THE_RUNS
         }
         with self.state.untracked():
-            return bool(self._leased.update(**values, **also))
+            stored = bool(self._leased.update(**values, **also))
+        if stored:
+            progress = self.progress
+            _reached[progress._meta.label, progress.pk, progress.identity] = progress.cursor or 0
+        return stored
 
 
 @contextmanager

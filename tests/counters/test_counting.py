@@ -25,7 +25,7 @@ from django_cachecontract.http import edge_cache
 from django_cachecontract.models.counters import CounterStep
 from django_cachecontract.tasks import drain_outbox
 from django_cachecontract.testing.counters import fold_counters
-from tests.app.models.counted import Clip, Hashtag
+from tests.app.models.counted import Clip, Hashtag, Short
 from tests.counters.tools import add, column, fold, total
 from tests.harness import loads, wait_until
 from tests.harness.factories import ShopFactory
@@ -69,6 +69,9 @@ def test_an_add_follows_its_transaction(clip, name, is_warm):
             counter.add(clip.pk, 10)
             assert counter.get(clip.pk) == 11
             transaction.set_rollback(True)
+        by_hand = connection.savepoint()
+        counter.add(clip.pk, 20)
+        transaction.savepoint_rollback(by_hand)
         counter.add(clip.pk, 2)
         assert counter.get(clip.pk) == 3
     assert counter.get(clip.pk) == total(clip, name) == 3
@@ -391,3 +394,24 @@ def test_a_cdn_is_not_offered_a_total(stack):
     stack.enter_context(override_settings(ROOT_URLCONF=__name__))
     Hashtag.objects.create(text="a")
     assert "public" not in Client().get("/public/a").get("Cache-Control", "")
+
+
+@one_stack
+def test_a_proxy_counts_in_its_parents_counter(clip):
+    Short.cached.views.add(clip.pk)
+    assert total(clip) == 1
+    fold()
+    assert column(clip) == Short.cached.views.get(clip.pk) == 1
+    with pytest.raises(Short.DoesNotExist):
+        Short.cached.views.get(0)
+
+
+@pytest.mark.stacks("postgres-redis")
+def test_under_row_security_an_add_is_a_plain_update(stack):
+    run = stack.raw_connection().execute
+    run("ALTER TABLE app_hashtag ENABLE ROW LEVEL SECURITY")
+    stack.callback(run, "ALTER TABLE app_hashtag DISABLE ROW LEVEL SECURITY")
+    stack.forget()
+    Hashtag.objects.create(text="a")
+    Hashtag.cached.uses.add("a", 2)
+    assert Hashtag.objects.get().uses == Hashtag.cached.uses.get("a") == 2

@@ -1,6 +1,8 @@
 """At least once, and never a silent gap."""
 
+import sqlite3
 import time
+from contextlib import closing
 from io import StringIO
 
 import pytest
@@ -126,6 +128,15 @@ def test_a_gap_is_any_row_until_that_is_delivered(listen, stack, cause):
     controls.resume("search")
     assert listener.heard() >= ANY_ROW
     assert write() == listener.heard()
+
+
+def test_a_restore_that_takes_the_cursor_back_is_noticed(listen, stack):
+    listener, live = listen(Genre), stack.raw_connection()
+    with closing(sqlite3.connect(":memory:")) as backup:
+        live.backup(backup)
+        assert write() == listener.heard()
+        backup.backup(live)
+    assert listener.heard() == ANY_ROW
 
 
 def publish_and_die():

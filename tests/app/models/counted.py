@@ -31,6 +31,11 @@ class Clip(models.Model):
         ]
 
 
+class Short(Clip):
+    class Meta:
+        proxy = True
+
+
 class Hashtag(models.Model):
     text = models.CharField(max_length=50, primary_key=True)
     uses = models.BigIntegerField(default=0)
