@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from itertools import takewhile
 from typing import Any, TypeVar
 
 from .connections import Connection, test_case_block
 
-Hook = TypeVar("Hook", bound=Callable[[], None])
+Hook = TypeVar("Hook")
 
 
 class _SavepointsUpTo(int):

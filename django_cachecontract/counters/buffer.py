@@ -136,6 +136,6 @@ class Buffer:
 def _database_name(state: ConnectionState) -> str:
     """The same by every route to the database, and different for a copy beside it."""
     if state.connection.vendor == "sqlite":
-        return os.path.realpath(state.connection.settings_dict["NAME"])
+        return os.path.realpath(str(state.connection.settings_dict["NAME"]))
     function = "DATABASE" if state.connection.vendor == "mysql" else "current_database"
     return str(state.query(f"SELECT {function}()")[0][0])

@@ -32,9 +32,9 @@ from ..freshness.database import Database
 from ..models.counters import CounterProgress, CounterStep
 from ..planning.dependency_keys import canonical
 from . import steps
+from .adding import Key, add_to_column, watch_of
 from .buffer import Buffer
 from .contract import CounterContract, counters
-from .counter import Key, add_to_column, watch_of
 from .schemas import in_schema
 
 logger = logging.getLogger("django_cachecontract")

@@ -12,8 +12,8 @@ from ..freshness.planned import add_watch_source
 from ..planning.watches import Watch
 from ..signals import idle
 from . import folding
+from .adding import watch_of
 from .contract import counters
-from .counter import watch_of
 
 #: Seconds after which the request that has just ended starts no more batches.
 REQUEST_TIME_LIMIT = 0.05

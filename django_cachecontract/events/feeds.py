@@ -92,10 +92,11 @@ class Feed:
         if self._lookup is None:
             return {value: value for value in values}
         start, target, lookup = self._lookup
-        wanted, found = [*values - {None}], {}
+        wanted = [*values - {None}]
+        found: dict[Any, Any] = {}
         for at in range(0, len(wanted), LOOKUP_CHUNK):
             among = {f"{target}__in": wanted[at : at + LOOKUP_CHUNK]}
-            rows = QuerySet(start, using=alias).filter(**among).order_by()
+            rows: QuerySet[Any] = QuerySet(start, using=alias).filter(**among).order_by()
             with suppress(ProgrammingError):  # The table is only in tenants' own schemas.
                 found.update(rows.values_list(target, lookup))
         return found

@@ -39,12 +39,12 @@ def counter_row(each: CounterStatus) -> tuple[str, ...]:
 
 def subscriber_row(each: SubscriberStatus) -> tuple[str, ...]:
     states = {"paused": each.paused, "failing": each.failures, "not being run": each.stalled}
-    since = each.last_success and max(0, (timezone.now() - each.last_success).total_seconds())
+    since = timezone.now() - each.last_success if each.last_success else None
     return (
         *(each.name, each.database, each.owner),
         next((name for name, holds in states.items() if holds), "active"),
         *(f"{each.backlog:,}", duration(each.lag)),
-        "never" if since is None else f"{duration(since)} ago",
+        "never" if since is None else f"{duration(abs(since.total_seconds()))} ago",
     )
 
 

@@ -19,7 +19,7 @@ from django.urls import path
 from django_cachecontract import SHARED, InvalidKey, TenantRequired, cached, clock, scope, tenant
 from django_cachecontract.counters import controls, startup
 from django_cachecontract.counters.contract import BufferedCounter, CounterContract
-from django_cachecontract.counters.counter import BoundCounter
+from django_cachecontract.counters.reading import TotalsRead
 from django_cachecontract.exceptions import InvalidContract
 from django_cachecontract.http import edge_cache
 from django_cachecontract.models.counters import CounterStep
@@ -235,7 +235,7 @@ def test_a_total_is_within_its_bound_and_shows_own_writes(clip, stack, name, mon
 @both_kinds
 @pytest.mark.parametrize("meanwhile", ["fold", "add"])
 def test_what_happens_during_a_read_is_counted_once(clip, stack, name, meanwhile):
-    counter, other, original = getattr(Clip.cached, name), stack.process(), BoundCounter._columns
+    counter, other, original = getattr(Clip.cached, name), stack.process(), TotalsRead._columns
     counter.add(clip.pk)
     to_do = [lambda: other.call(fold) if meanwhile == "fold" else counter.add(clip.pk)]
 
@@ -245,7 +245,7 @@ def test_what_happens_during_a_read_is_counted_once(clip, stack, name, meanwhile
         return original(*args)
 
     with scope():
-        with mock.patch.object(BoundCounter, "_columns", interrupted):
+        with mock.patch.object(TotalsRead, "_columns", interrupted):
             assert counter.get(clip.pk) == 1
         assert counter.get(clip.pk) == (1 if meanwhile == "fold" else 2)
 
