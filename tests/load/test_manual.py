@@ -22,6 +22,8 @@ def test_the_example_contracts_are_valid():
 
     given = {}
     exec(documented("Contracts", "protecting-the-database.md"), given)
-    by_id, by_code, newest = (ModelContract(Coupon, each) for each in given["cache_contracts"])
-    assert by_id.write_through and by_code.existence_filter
+    by_id, by_code, settled, newest = (
+        ModelContract(Coupon, each) for each in given["cache_contracts"]
+    )
+    assert by_id.write_through and by_code.existence_filter and settled.check_every
     assert newest.stale_while_revalidate and newest.stale_if_error
