@@ -15,7 +15,7 @@ from time import perf_counter
 from .. import clock, tallies
 from ..backends.memory import Entry
 from ..contracts.contract import Contract
-from .outcomes import Outcome, Reason, refusal_after
+from .outcomes import Outcome, Reason
 from .source import computing
 
 
@@ -70,7 +70,9 @@ class Witness:
         if reason:
             self._reasons.add(reason.value)
         if self._enclosing:
-            self._enclosing.inherit(entry, refusal_after(outcome, reason))
+            # Nothing that is made from a value that wasn't kept, or from a stale one, may be kept.
+            refusals = {Outcome.BYPASS: reason, Outcome.STALE: Reason.STALE}
+            self._enclosing.inherit(entry, refusals.get(outcome))
 
     def saw_plain_reads(self, count: int, reason: Reason) -> None:
         self._outcomes[Outcome.BYPASS.value] += count

@@ -38,23 +38,22 @@ def _read_chunk(
     refresh_within: float | None,
 ) -> dict[Key, Answer]:
     batch, is_fresh = BatchRead(cache, state, given, refresh_within), True
+    fills = cache.fills
     # With nothing in memory to judge, the fetch from Redis does the freshness check on its way.
-    if cache.fills and (not batch.follower.stamp.position or _is_any_held(cache, keys)):
+    if fills and (not batch.follower.stamp.position or _is_any_held(cache, keys)):
         is_fresh = batch.prove()
-    if cache.bound.is_outdated or not cache.fills:
-        checked_with = batch.follower if cache.fills else None
+    if cache.bound.is_outdated or not fills:
+        checked_with = batch.follower if fills else None
         _rebind(cache, state)
-        if cache.is_switched_off:
+        if cache.is_switched_off or (refresh_within is not None and not cache.fills):
             return {}
         batch = BatchRead(cache, state, given, refresh_within)
-        if cache.fills and batch.follower is not checked_with:
+        if (fills := cache.fills) and batch.follower is not checked_with:
             is_fresh = batch.prove()
     catalog = cache.bound.catalog
     state.use_watches(catalog.watches)
 
-    if cache.bypass and not cache.fills:
-        if refresh_within is not None:
-            return {}
+    if not fills and cache.bypass:
         misses = [Miss(key, key_id, cache.bypass, None) for key, key_id in keys]
         single_flight.load(batch, misses, cache.bypass)
         return batch.answers

@@ -63,10 +63,3 @@ class Reason(StrEnum):
     NEVER_REPEATS = "never repeats"
     WRITTEN_BY_VIEW = "written by view"
     WRITTEN_BY_TRIGGERS = "written by triggers"
-
-
-def refusal_after(outcome: Outcome, reason: Reason | None) -> Reason | None:
-    """Why a value that was read this way mustn't be kept or shared, nor anything made from it."""
-    if outcome is Outcome.BYPASS:
-        return reason
-    return Reason.STALE if outcome is Outcome.STALE else None

@@ -27,7 +27,7 @@ from . import lookup, vary
 from .bound_contract import Binder, BoundContract
 from .computed import source_for
 from .events import Witness, listeners
-from .outcomes import Outcome, Reason, refusal_after
+from .outcomes import Outcome, Reason
 from .scoped_cache import CHUNK, KeyAndId, ScopedCache
 from .source import LoadContext, Source, computing
 
@@ -307,7 +307,7 @@ class Reader(Generic[Value]):
             cache.count(outcome, reason)
             if entry.fresh_as_of < cache.oldest:
                 cache.oldest = entry.fresh_as_of
-            if outcome is not Outcome.MEMO and not refusal_after(outcome, reason):
+            if outcome in (Outcome.PROCESS, Outcome.REDIS, Outcome.MISS):
                 cache.remember(key_id, entry)
             if outcome is not Outcome.MEMO and outcome is not Outcome.PROCESS:
                 self.note(key, outcome, reason, given, previous)

@@ -220,7 +220,8 @@ class Turn:
                         continue
                 mine.append(miss)
             if mine:
-                self._share_answers()
+                if batch.answers:
+                    self._share_answers()
                 self.load(mine)
             if misses:
                 may_be_stale = batch.bound.terms.stale_while_revalidate

@@ -225,6 +225,7 @@ def test_the_task_reloads_hot_keys_after_a_change_in_their_own_tenant(stack):
 
     Essay.objects.update(text="new")
     assert tasks.refresh_ahead() == 2
+    assert events(HOT)["refreshed"] == events(HOT)["loaded_keys"] == 2
     for key, is_hit in [(hot, True), (foreign, True), (cold, False)]:
         value, was_cached = reader.call(read, HOT, *key)
         assert (value["text"], value["shop_id"], was_cached) == ("new", key[0], is_hit)

@@ -11,6 +11,7 @@ from django.db.backends.utils import CursorWrapper
 from django_cachecontract import clock, scope, tenant
 from django_cachecontract.backends.redis.breaker import Breaker
 from django_cachecontract.reads import reader
+from django_cachecontract.testing import capture_reads
 from tests.app.models.settled import CHECK_EVERY, Banner
 from tests.harness import wait_until
 from tests.harness.crowds import advance, configure
@@ -105,3 +106,17 @@ def test_the_process_s_own_writes_are_never_hidden(banner):
     assert read(banner) == "old"
     rewrite(banner.pk)
     assert read(banner) == "new"
+
+
+def test_a_listener_changes_nothing_about_a_read(banner):
+    async def aread():
+        with scope(), tenant(banner.shop_id):
+            return [(await Banner.cached.lazy.aget(banner.pk)).text for _ in range(2)]
+
+    with (
+        mock.patch.object(reader, "sync_to_async", side_effect=AssertionError),
+        mock.patch.object(reader.lookup, "read", side_effect=AssertionError),
+        capture_reads() as reads,
+    ):
+        assert [read(banner), *async_to_sync(aread)()] == ["old"] * 3
+    assert [each.outcomes for each in reads] == [{"process": 1}, {"process": 1}, {"memo": 1}]
