@@ -10,7 +10,7 @@ from django.db.models import Model, QuerySet
 from ..reads.computed import value_in
 from ..reads.instances import Layout
 from ..reads.source import Source
-from ..reads.sources import RowSource
+from ..reads.rows import RowSource
 
 #: In a field's place: rows are missing, extra or out of order; a computed value differs.
 ROWS, VALUE = "(rows)", "(value)"

@@ -7,4 +7,7 @@ batch           each tier's part in a read: memory, Redis and the database
 scoped_cache    a scope's memo, and the rule for whether an entry may be served
 bound_contract  a contract on one database: its terms, its keys' prefix, whether it can cache
 source          what the path needs from the thing that it caches
+
+The sources are ``rows`` and ``computed``, and ``observation`` finds what a computed value read.
+``reloading`` and ``summary`` are the ways in for upkeep and for HTTP.
 """

@@ -27,7 +27,7 @@ from ..planning.dependency_keys import canonical
 from ..planning.plans import QueryPlan
 from .batch import BatchRead, Miss
 from .outcomes import Outcome
-from .sources import RowSource
+from .rows import RowSource
 
 logger = logging.getLogger("django_cachecontract")
 

@@ -18,7 +18,7 @@ from django_cachecontract import InvalidKey, TenantRequired, bypass, clock, scop
 from django_cachecontract.backends.memory import memory
 from django_cachecontract.backends.redis.connection import RedisConnection
 from django_cachecontract.exceptions import ListTooLong
-from django_cachecontract.reads import batch, reader, sources
+from django_cachecontract.reads import batch, reader, rows
 from testproject.shop.models import Product, Review
 from tests.app.models.catalog import Greeting, Item, ItemProxy, Pair, role
 from tests.catalog import cached_answers, differences, keys_of, plain, stock_shop, true_answers
@@ -168,7 +168,7 @@ def test_misses_are_kept_briefly_and_values_for_a_jittered_ttl(stack):
 def test_an_error_is_not_cached(stack):
     product = ProductFactory()
     with tenant(product.shop), scope():
-        with mock.patch.object(sources, "run", side_effect=OperationalError("gone")):
+        with mock.patch.object(rows, "run", side_effect=OperationalError("gone")):
             with pytest.raises(OperationalError):
                 Product.cached.by_id.get(product.pk)
         assert Product.cached.by_id.get(product.pk) == product
