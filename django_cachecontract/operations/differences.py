@@ -9,8 +9,8 @@ from django.db.models import Model, QuerySet
 
 from ..reads.computed import value_in
 from ..reads.instances import Layout
-from ..reads.source import Source
 from ..reads.rows import RowSource
+from ..reads.source import Source
 
 #: In a field's place: rows are missing, extra or out of order; a computed value differs.
 ROWS, VALUE = "(rows)", "(value)"

@@ -1,8 +1,10 @@
 """A time limit or Ctrl-C at any line of a read leaves nothing held, and later reads right."""
 
+from contextlib import suppress
 from itertools import count
 
 import pytest
+from django.db import OperationalError
 
 from django_cachecontract import scope, tenant
 from django_cachecontract.backends.memory import memory
@@ -11,6 +13,7 @@ from django_cachecontract.context import bypassing, current_scope, current_tenan
 from django_cachecontract.reads import existence, single_flight
 from django_cachecontract.reads.reloading import reload
 from django_cachecontract.reads.source import computing
+from django_cachecontract.testing import failing_loader
 from tests.app.models.resilience import Spare
 from tests.harness.crowds import configure, events, read, rename, settle
 from tests.harness.factories import ShopFactory
@@ -24,6 +27,17 @@ _numbers = count()
 def load(spare):
     rename(spare, f"name {next(_numbers)}")
     return lambda: Spare.cached.sturdy.get(spare.pk)
+
+
+def fail(spare):
+    """The interrupt may come while a failed load is letting go of what it holds."""
+    load(spare)
+
+    def read_and_fail():
+        with failing_loader(), suppress(OperationalError):
+            Spare.cached.by_id.get(spare.pk)
+
+    return read_and_fail
 
 
 def fetch(spare):
@@ -87,7 +101,7 @@ def test_an_interrupted_read_leaves_nothing_behind(stack):
     configure(stack, REDIS_TIMEOUT=20, LOAD_WAIT=5, PROCESS_MEMORY=30_000)
     spare = Spare.objects.create(shop=ShopFactory(), code="first")
     settle()
-    kinds = [load, fetch, hit, compute, reload_ahead, build_filter, evict]
+    kinds = [fail, load, fetch, hit, compute, reload_ahead, build_filter, evict]
     # Each line is interrupted once, by the first kind of read that reaches it.
     for interruption in at_every_line(error, within=WITHIN):
         for kind in list(kinds):
