@@ -70,7 +70,7 @@ class Call:
             replay = Replay(wrapper, (sent, *arguments))
             if commits:
                 state.begin_own(send=False)
-            result = cursor.execute(before + sql + after, [*leading, *params])
+            result, self.has_run = cursor.execute(before + sql + after, [*leading, *params]), True
             # Statements before ours have results too. psycopg 2 keeps only the last.
             while ";" in before and hasattr(cursor, "pgresult") and cursor.nextset():
                 pass
@@ -94,7 +94,7 @@ class Call:
         """After an exception, leave the caller's cursor fit for its next statement."""
         self._stop_intercepting()
         if self.state.connection.vendor == "sqlite":  # Unread rows would block every commit.
-            with suppress(self.state.connection.Database.Error):
+            with suppress(db.Error), self.state.connection.wrap_database_errors:
                 deque(restore_cursor(self._context["cursor"]), maxlen=0)
 
     def _stop_intercepting(self) -> None:
@@ -106,7 +106,8 @@ class Call:
         try:
             self.result, self.has_run = self._execute(*arguments), True
         except db.Error:
-            self.unrecorded = ()  # The database refused it, so it changed nothing.
+            if not self.has_run:  # The database refused it, so it changed nothing.
+                self.unrecorded = ()
             raise
 
     def _around(self, sent: Any, params: Any = None) -> tuple[str, str, Sequence[Any]] | None:

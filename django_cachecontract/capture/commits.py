@@ -64,7 +64,7 @@ class Commits:
         if not (state.is_open and self.connection.connection):
             return
         if state.began or state.dialect.in_transaction(self.connection):
-            with suppress(self.connection.Database.Error):
+            with suppress(db.Error), self.connection.wrap_database_errors:
                 self.connection.connection.commit()
             state.rolled_back()
 

@@ -145,13 +145,12 @@ class Hooks:
         state = self.state
         call.abandon()
         if state.control is Control.OURS and not is_nested:
-            is_committing = call.has_run and not call.unrecorded
-            is_undone = isinstance(error, db.IntegrityError) or (
-                isinstance(error, db.Error) and not is_committing
-            )
+            may_have_committed = call.has_run and not call.unrecorded
+            if self.connection.vendor == "mysql" and not isinstance(error, db.Error):
+                may_have_committed = True  # The COMMIT may have travelled with the statement.
             state.doubt()
             state.abandon_own()
-            if is_undone:
+            if isinstance(error, db.IntegrityError) or not may_have_committed:
                 return state.rolled_back()
         if call.unrecorded:
             watches = Database.of(state).catalog.watches

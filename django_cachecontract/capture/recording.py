@@ -48,7 +48,7 @@ def run_write(call: Call, database: Database, statement: Write) -> None:
         if call.has_run or not capture.is_our_fault(error.__cause__):
             raise
         # The table has probably changed in the last moments, in another process.
-        catalog.tables.forget()
+        catalog.tables.expire()
         if not was_open:
             state.abandon_own()
             state.rolled_back()

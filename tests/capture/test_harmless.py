@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from unittest import mock
 
 import pytest
-from django.db import connection, transaction
+from django.db import ProgrammingError, connection, transaction
 from django.db.models import F
 from django.test.utils import CaptureQueriesContext
 
@@ -114,6 +114,19 @@ def test_a_wrapper_that_changes_a_statement_has_its_way(stack, ticket):
     with connection.execute_wrapper(redirect):
         assert len(recorded_by(lambda: rename(other))) == 1
     assert (cached(ticket), cached(other)) == ("theirs", "old")
+
+
+@on_postgres
+def test_a_wrappers_own_failure_never_repeats_the_write(stack, ticket):
+    def audit(execute, sql, params, many, context):
+        result = execute(sql, params, many, context)
+        if sql.startswith("UPDATE"):
+            execute("SELECT no_such_column", None, many, context)
+        return result
+
+    with pytest.raises(ProgrammingError), connection.execute_wrapper(audit):
+        Ticket.objects.update(lane=F("lane") + 1, text="new")
+    assert (Ticket.objects.get().lane, cached(ticket)) == (1, "new")
 
 
 @pytest.mark.stacks("sqlite-embedded")
@@ -310,6 +323,20 @@ def test_a_key_column_becomes_a_decimal(stack, ticket):
     stack.callback(migration.execute, "ALTER TABLE app_ticket ALTER lane TYPE integer")
     assert rename(ticket) == 1
     assert (cached(ticket), lane()) == ("new", ["new"])
+
+
+def count_rows(payloads):
+    from django_cachecontract.declarations.changes import Change
+
+    return [len(Change.decode(payload).rows) for payload in payloads]
+
+
+@pytest.mark.stacks("postgres-embedded", "mariadb-embedded")
+def test_the_last_release_reads_the_payloads_that_the_database_builds(stack, ticket):
+    Outbox.objects.all().delete()
+    Ticket.objects.update(lane=1)
+    payloads = list(Outbox.objects.values_list("payload", flat=True))
+    assert stack.released_process().call(count_rows, payloads) == [2]
 
 
 def test_a_payload_loses_the_columns_that_keys_cant_be_made_of():
