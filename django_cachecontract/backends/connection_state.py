@@ -203,10 +203,12 @@ class ConnectionState:
         """Leave our transaction, which may not have begun, or may have committed."""
         connection, transaction = self.connection, self._transaction
         try:
-            if connection.connection and self.dialect.in_transaction(connection) is not False:
+            # Only SQLite minds a needless ROLLBACK. Other drivers may be too busy to say.
+            is_needed = connection.vendor != "sqlite" or self.dialect.in_transaction(connection)
+            if connection.connection and is_needed:
                 # Past other people's wrappers, which may be what failed.
                 connection.connection.cursor().execute("ROLLBACK")
-        except Exception:
+        except Exception:  # Closing rolls back too. The changes are delivered, just in case.
             self.committed()
             connection.close()
         transaction.control = Control.DJANGO
