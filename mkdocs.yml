@@ -11,31 +11,32 @@ validation:
 markdown_extensions:
   - pymdownx.superfences
 nav:
-  - removing.md
-  - Counters: counters.md
-  - Events: events.md
-  - Find out what to cache: advisor.md
   - index.md
   - Start:
+      - getting-started.md
+      - advisor.md
+      - queries.md
       - tutorial.md
-      - should-it-be-cached.md
-      - moving-over.md
       - comparison.md
   - How to:
-      - relations.md
+      - recipes.md
       - functions.md
+      - relations.md
       - rest-framework.md
+      - counters.md
+      - events.md
       - tenancy.md
       - outside-writers.md
       - http.md
       - testing.md
       - tools.md
   - Operate:
-      - celery.md
       - redis.md
+      - celery.md
       - protecting-the-database.md
       - monitoring.md
       - runbook.md
+      - removing.md
   - Reference:
       - contracts.md
       - settings.md
@@ -43,6 +44,7 @@ nav:
       - checks.md
       - guarantees.md
       - benchmarks.md
+      - real-sites.md
   - Inside:
       - how-it-works.md
       - contributing.md
