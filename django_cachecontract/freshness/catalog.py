@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 from django import db
 
 from .. import clock
-from ..backends.connection_state import ConnectionState, Sight
+from ..backends.connection_state import ConnectionState
 from ..backends.search_path import SearchPath
+from ..backends.transaction import Sight
 from ..outbox import log
 from ..planning.dependency_keys import digest_of
 from ..planning.watches import Watch, Watches, by_table

@@ -11,11 +11,12 @@ from typing import ClassVar
 from django import db
 from django.db import connections, router
 
-from ..backends.connection_state import ConnectionState, Stamp
+from ..backends.connection_state import ConnectionState
 from ..backends.databases.facts import TableFacts
 from ..backends.redis.breaker import RedisUnavailable
 from ..backends.redis.client import redis_client
 from ..backends.redis.ledger import Ledger
+from ..backends.transaction import Stamp
 from ..conf import on_reset
 from ..context import next_sequence
 from ..contracts.contract import Contract
@@ -31,7 +32,6 @@ from .chores import Chores
 from .follower import Follower
 from .ledger_follower import LedgerFollower
 from .planned import Plans
-from .planned import add_watch_source as add_watch_source
 
 logger = logging.getLogger("django_cachecontract")
 

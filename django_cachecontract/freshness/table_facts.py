@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from django.apps import apps
 
 from .. import clock
-from ..backends.connection_state import ConnectionState, Sight
+from ..backends.connection_state import ConnectionState
 from ..backends.databases.facts import TableFacts
 from ..backends.search_path import SearchPath
+from ..backends.transaction import Sight
 from ..planning.tables import table_name
 
 #: Seconds between asking whether the tables' definitions have changed.

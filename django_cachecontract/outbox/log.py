@@ -19,7 +19,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 
-from ..backends.connection_state import ConnectionState, Sight
+from ..backends.connection_state import ConnectionState
+from ..backends.transaction import Sight
 from ..conf import on_reset
 from ..models.bookkeeping import UNNUMBERED
 from ..planning.changes import Change

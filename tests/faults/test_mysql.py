@@ -6,7 +6,7 @@ from django.db import connection, transaction
 from django_cachecontract import tenant
 from tests.app.models.faults import Ticket
 from tests.app.models.operations import Parcel
-from tests.faults.tools import drain, is_hit, new_ticket, read, warm
+from tests.faults.tools import drain, is_hit, new_ticket, read, warm, warm_on_redis
 from tests.harness.factories import ShopFactory
 from tests.operations import helpers
 
@@ -20,7 +20,7 @@ def lane(shop_id):
 
 def test_each_kind_of_write_reaches_another_process(stack):
     assert not connection.mysql_is_mariadb
-    ticket, foreign, reader = new_ticket(), new_ticket(), stack.process()
+    ticket, reader = new_ticket(), stack.process()
     shop, rows = ticket.shop_id, Ticket.objects.filter(shop=ticket.shop_id)
     ticket.text = "saved"
     upsert = {"update_conflicts": True, "update_fields": ["text"]}
@@ -41,11 +41,14 @@ def test_each_kind_of_write_reaches_another_process(stack):
         assert reader.call(read, ticket) == rows.get(pk=ticket.pk).text
         assert reader.call(lane, shop) == sorted(rows.filter(lane=0).values_list("text", flat=True))
 
-    drain()
-    warm(foreign)
+
+def test_an_update_spares_other_tenants_but_an_insert_invalidates_the_table(stack):
+    ticket, foreign = new_ticket(), new_ticket()
+    warm_on_redis(foreign, "patient")
     ticket.save()
-    new_ticket("created", shop)
-    assert is_hit(foreign)
+    assert is_hit(foreign, "patient")
+    new_ticket("created", ticket.shop_id)
+    assert not is_hit(foreign, "patient")
 
 
 def test_triggers_record_an_outside_write(stack):
