@@ -185,7 +185,8 @@ class Builder:
         if many and self.maybe(0.3):
             field = self.chance.choice(many)
             inner = self.filtered(field.related_model, 1).order_by("pk")
-            inner = inner[:1] if self.maybe(0.2) else inner
+            # Django can't slice the prefetch of a generic relation.
+            inner = inner[:1] if self.maybe(0.2) and field.name != "flags" else inner
             rows = rows.prefetch_related(Prefetch(field.name, inner, to_attr="fetched"))
         elif self.maybe(0.15):
             rows = rows.prefetch_related("target" if hasattr(model, "target") else None)
