@@ -21,6 +21,7 @@ nav:
   - How to:
       - recipes.md
       - functions.md
+      - invalidation.md
       - relations.md
       - rest-framework.md
       - counters.md
