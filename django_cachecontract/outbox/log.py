@@ -18,6 +18,7 @@ import secrets
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from itertools import islice
+from operator import itemgetter
 
 from ..backends.connection_state import ConnectionState
 from ..backends.transaction import Sight
@@ -124,19 +125,16 @@ def _read(state: ConnectionState, prefix: str, cursor: int | None, seen: Collect
     outbox = f"{prefix}cachecontract_outbox"
     select = f"SELECT batch, mark, {state.dialect.payload} FROM {outbox} WHERE"
     after = UNNUMBERED - 1 if cursor is None else min(cursor, UNNUMBERED)
+    limit = f"LIMIT {PAGE_ROWS}"
     if state.connection.alias in _with_horizon:
         wanted = (
-            f"({select} batch > %s AND batch < {UNNUMBERED} ORDER BY batch LIMIT {PAGE_ROWS}) "
-            f"UNION ALL ({select} {unnumbered_sql(state, prefix)} "
-            f"ORDER BY writer LIMIT {PAGE_ROWS})"
+            f"({select} batch > %s AND batch < {UNNUMBERED} ORDER BY batch {limit}) UNION ALL "
+            f"({select} {unnumbered_sql(state, prefix)} ORDER BY writer {limit})"
         )
     else:
-        wanted = f"{select} batch > %s"
-    rows = state.query(
-        f"SELECT last_batch, pruned_through, NULL FROM {prefix}cachecontract_log UNION ALL "
-        f"SELECT * FROM ({wanted} ORDER BY batch LIMIT {PAGE_ROWS}) page",
-        [after],
-    )
+        wanted = f"SELECT * FROM ({select} batch > %s ORDER BY batch {limit}) page"
+    extent_sql = f"SELECT last_batch, pruned_through, NULL FROM {prefix}cachecontract_log"
+    rows = state.query(f"{extent_sql} UNION ALL {wanted}", [after])
     extent = [row for row in rows if row[2] is None]
     if not extent:
         return Page(0, complete=False, rewound=True)
@@ -150,7 +148,7 @@ def _read(state: ConnectionState, prefix: str, cursor: int | None, seen: Collect
             return Page(last_batch, rewound=True)
 
     page = Page(last_batch)
-    rows = [row for row in rows if row[2] is not None]
+    rows = sorted((row for row in rows if row[2] is not None), key=itemgetter(0))[:PAGE_ROWS]
     if len(rows) == PAGE_ROWS:  # The last batch in the page may be cut short.
         cut = max(row[0] for row in rows)
         rows = [row for row in rows if row[0] < cut]
