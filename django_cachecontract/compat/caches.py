@@ -13,5 +13,5 @@ def primary_client(alias: str, url: str) -> Any:
     # Not caches[alias]: Django closes that after each request, which a wrong option would fail.
     backend: Any = caches.create_connection(alias)
     if isinstance(backend, RedisCache):
-        return backend._cache.get_client(write=True)  # type: ignore[attr-defined]
+        return backend._cache.get_client(write=True)
     return backend.client.connection_factory.connect(url)

@@ -26,7 +26,7 @@ def valid_entries(
     follower: Follower, keys: Sequence[bytes], lasting: float = 0
 ) -> dict[bytes, bytes] | None:
     """The entries that a reader would accept, and that last so many seconds. None if unknown."""
-    valid = {}
+    valid: dict[bytes, bytes] = {}
     for start in range(0, len(keys), BATCH):
         batch = keys[start : start + BATCH]
         # A lease of no length is none: nobody is going to load what is missing.

@@ -1,9 +1,12 @@
 """However Redis is set up or fails, reads and writes go on. Only a time limit gets through."""
 
+import signal
+import threading
 from unittest import mock
 
 import pytest
 import redis
+from celery.exceptions import SoftTimeLimitExceeded
 from django.conf import settings
 from django.test import override_settings
 from django_redis.pool import ConnectionFactory
@@ -159,6 +162,28 @@ def test_a_script_that_must_run_once_says_whether_it_may_have(stack):
     assert server.get("count") == b"3"
     stack.redis.kill()
     assert not may_have_run()
+
+
+@pytest.mark.parametrize("error", [SoftTimeLimitExceeded, TimeoutError, KeyboardInterrupt])
+def test_a_time_limit_gets_through_a_wait_for_redis(stack, spare, error):
+    def stop(*args):
+        raise error("Time is up.")
+
+    configure(stack, REDIS_TIMEOUT=30)
+    settle()
+    stack.callback(signal.signal, signal.SIGUSR2, signal.signal(signal.SIGUSR2, stop))
+    stack.redis.pause()
+    alarm = threading.Timer(0.3, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR2])
+    with pytest.raises(error, match="Time is up") as caught:
+        alarm.start()
+        redis_client().ask(b"PING")
+    assert not redis_client().breaker.is_open
+
+    stack.redis.kill()
+    try:
+        raise caught.value
+    except error:  # A task that records its own time-out, while Redis is down.
+        check_reads_and_writes(spare)
 
 
 @pytest.mark.parametrize("error", [SoftTimeLimit, Timeout])

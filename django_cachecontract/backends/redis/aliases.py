@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from typing import Any
+from urllib.parse import urlsplit
 
 import redis
 from django.conf import settings
@@ -11,8 +12,6 @@ from django.core.exceptions import ImproperlyConfigured
 from django.utils.module_loading import import_string
 from django_redis.cache import RedisCache
 from redis.backoff import NoBackoff
-from redis.cluster import ClusterNode
-from redis.connection import parse_url
 from redis.retry import Retry
 from redis.sentinel import Sentinel, SentinelConnectionPool
 
@@ -56,7 +55,8 @@ def connect(alias: str) -> Any:
     if not isinstance(pool, SentinelConnectionPool):
         return redis.Redis(connection_pool=redis.ConnectionPool(**options))
     manager = pool.sentinel_manager
-    addresses = [_address(each.connection_pool.connection_kwargs) for each in manager.sentinels]
+    sentinels = [each.connection_pool.connection_kwargs for each in manager.sentinels]
+    addresses = [(each["host"], each["port"]) for each in sentinels]
     sentinel = Sentinel(addresses, sentinel_kwargs={**manager.sentinel_kwargs, **_timeouts()})
     return sentinel.master_for(pool.service_name, **options)
 
@@ -64,24 +64,23 @@ def connect(alias: str) -> Any:
 def connect_to_cluster(alias: str) -> Any:
     theirs = primary_client(alias, urls_of(alias)[0])
     if isinstance(theirs, redis.RedisCluster):  # From a connection factory of the project's own.
-        addresses = [(node.host, node.port) for node in theirs.get_nodes()]
-        theirs = theirs.get_redis_connection(theirs.get_default_node())
+        cluster: Any = theirs
+        addresses = [(node.host, node.port) for node in cluster.get_nodes()]
+        pool = cluster.get_redis_connection(cluster.get_default_node()).connection_pool
     else:
-        addresses = [_address(parse_url(url)) for url in urls_of(alias)]
-    pool = theirs.connection_pool
+        urls = map(urlsplit, urls_of(alias))
+        addresses = [(url.hostname, url.port or DEFAULT_PORT) for url in urls]
+        pool = theirs.connection_pool
+    nodes = [redis.cluster.ClusterNode(*each) for each in addresses]  # type: ignore[no-untyped-call]
     options = _options(pool)
     for name in ("host", "port", "db", "redis_connect_func"):
         options.pop(name, None)
     return redis.RedisCluster(
-        startup_nodes=[ClusterNode(*address) for address in addresses],
+        startup_nodes=nodes,
         ssl=issubclass(pool.connection_class, redis.SSLConnection),
         require_full_coverage=False,
         **options,
     )
-
-
-def _address(options: dict[str, Any]) -> tuple[str, int]:
-    return options.get("host", "localhost"), options.get("port", DEFAULT_PORT)
 
 
 def _options(pool: Any) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 from collections.abc import Callable
+from traceback import walk_tb
 from typing import Any, TypeVar
 
 from ... import clock, tallies
@@ -21,6 +22,18 @@ class RedisUnavailable(Exception):
 
     #: After ``RedisClient.run_once()``: whether the script was sent and no answer came.
     may_have_run = False
+
+
+def _interruption_behind(error: BaseException) -> BaseException | None:
+    """redis-py turns some exceptions into its own, such as an alarm's ``TimeoutError``."""
+    while not is_interruption(error):
+        frames = {frame for frame, _ in walk_tb(error.__traceback__)}
+        inner = error.__cause__ or error.__context__
+        # One that was caught outside this call is only what the caller is busy handling.
+        if not (inner and inner.__traceback__ and inner.__traceback__.tb_frame in frames):
+            return None
+        error = inner
+    return error
 
 
 class Breaker:
@@ -50,8 +63,8 @@ class Breaker:
                 self._check_health()
             result = function(*args)
         except Exception as error:  # Not only redis-py's: a credential provider may raise anything.
-            if is_interruption(error):
-                raise
+            if interruption := _interruption_behind(error):
+                raise interruption  # noqa: B904 (it keeps its own cause)
             self.trip(error)
             raise RedisUnavailable(type(error).__name__) from error
         if probing and self.is_open:
