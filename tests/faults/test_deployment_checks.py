@@ -6,6 +6,7 @@ import pytest
 from celery import current_app
 from django.test import override_settings
 
+from django_cachecontract.operations import checks
 from django_cachecontract.operations.checks import check_beat_schedule, check_eviction_policy
 
 
@@ -13,7 +14,17 @@ from django_cachecontract.operations.checks import check_beat_schedule, check_ev
 def test_an_edge_with_no_backend_needs_no_purges(stack):
     with override_settings(CACHECONTRACT={"EDGE": {"HARMLESS_COOKIES": ["consent"]}}):
         with mock.patch.dict(current_app.conf.beat_schedule, clear=True):
-            assert check_beat_schedule() == []
+            with mock.patch.multiple(checks, counters=dict, subscribers=dict):
+                assert check_beat_schedule() == []
+
+
+@pytest.mark.stacks("sqlite-embedded")
+def test_counters_and_subscribers_need_their_tasks_even_without_redis(stack):
+    with mock.patch.multiple(checks, counters=lambda: [1], subscribers=lambda: [1]):
+        with mock.patch.dict(current_app.conf.beat_schedule, clear=True):
+            drain, publish = check_beat_schedule()
+    assert "drain_outbox" in drain.msg
+    assert "publish_events" in publish.msg
 
 
 @pytest.mark.stacks("sqlite-redis")

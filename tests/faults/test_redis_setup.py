@@ -90,7 +90,7 @@ def test_no_cache_means_embedded_mode_and_the_checks_still_run(stack, spare):
     configure(stack, CACHE=None, EDGE={"BACKEND": "any"})
     stack.redis.flush()
     with mock.patch.object(checks, "_scheduled_tasks", set):
-        assert ["purge_edge" in each.msg for each in checks.check_beat_schedule()] == [True]
+        assert any("purge_edge" in each.msg for each in checks.check_beat_schedule())
     assert checks.check_eviction_policy() == checks.check_cluster() == []
     configure(stack, EDGE={})
     check_reads_and_writes(spare)
