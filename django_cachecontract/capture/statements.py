@@ -71,7 +71,7 @@ class Opaque:
         return table in self.text and re.search(pattern, self.text) is not None
 
 
-def parse(sql: str, vendor: str = "postgresql") -> Write | Opaque:
+def parse(sql: str, vendor: str) -> Write | Opaque:
     return (_remembered if len(sql) <= _MAX_REMEMBERED_LENGTH else _parse)(sql, vendor)
 
 
