@@ -91,7 +91,7 @@ def test_a_transaction_that_is_managed_by_hand(clip, name):
         assert counter.get(clip.pk) == expected
 
 
-@pytest.mark.stacks("postgres-redis", "mariadb-redis")
+@pytest.mark.stacks("postgres-redis", "mariadb-redis", "mysql-redis")
 def test_a_locked_row_holds_up_no_add_and_no_other_row(clip, stack):
     other = Clip.objects.create(shop=clip.shop)
     outsider = stack.raw_connection().cursor()
