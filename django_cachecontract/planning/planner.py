@@ -81,9 +81,9 @@ def plan_query(
         steps = planner.steps(dict(zip(graph.tables, reads, strict=True)))
         unwatched = planner.unwatched
     if hidden_sql:
-        for name in tables_read(traced.sql, connection.vendor) - Counter(
-            read.table for read in reads
-        ):
+        named = partial(tables_read, vendor=connection.vendor)
+        pieces = " ".join(sql for why, sql in refused if why.hides_reads)
+        for name in named(pieces) | (named(traced.sql) - Counter(read.table for read in reads)):
             reads.append(TableRead(tables()[name].model, name, None, {}))
             if whole := _watch_on(watches, reads[-1], ()):
                 steps.append(TableDependency(None, ByParams(whole)))
@@ -94,7 +94,10 @@ def plan_query(
 
 
 def _covering(watches: Mapping[str, Iterable[Watch]], read: TableRead) -> list[Watch]:
-    found = (watch for watch in watches.get(read.table, ()) if watch.covers(read.columns))
+    # Another release's watch, or another model's, may not know all of this model's columns.
+    every = set(map(column_name, read.model._meta.local_concrete_fields))
+    columns = every if read.columns is None else read.columns
+    found = (watch for watch in watches.get(read.table, ()) if watch.covers(columns))
     return sorted(found, key=lambda watch: (not watch.by_column, watch.id))
 
 

@@ -49,11 +49,9 @@ class Watch(msgspec.Struct, frozen=True, dict=True, cache_hash=True):
     def affected_by(self, changed: Iterable[str] | None) -> bool:
         return changed is None or self.reads is None or any(c in self.reads for c in changed)
 
-    def covers(self, columns: Collection[str] | None) -> bool:
-        """Whether it hears of every change to these columns. None means all of them."""
-        if self.reads is None:
-            return True
-        return self.by_column if columns is None else set(columns).issubset(self.reads)
+    def covers(self, columns: Iterable[str]) -> bool:
+        """Whether it hears of every change to these columns."""
+        return self.reads is None or set(columns).issubset(self.reads)
 
     def keys_read(
         self, rows: Collection[Sequence[Value]], columns: Collection[str] | None = None

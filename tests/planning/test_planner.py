@@ -14,7 +14,7 @@ from django_cachecontract.planning.changes import Change
 from django_cachecontract.planning.planner import Refusal, plan_query
 from django_cachecontract.planning.query_dependencies import MAX_VALUES, Unwatched
 from django_cachecontract.planning.tables import has_one_spelling
-from django_cachecontract.planning.watches import Watch, by_table, watches_of
+from django_cachecontract.planning.watches import BY_COLUMN, Watch, by_table, watches_of
 from testproject.shop.models import Shop
 from tests.app.models.forum import Board, Flag, Forumite, Reply, Topic
 
@@ -143,6 +143,8 @@ def test_a_table_with_no_watch_is_named():
     assert plan(topics.exclude(replies__score=1), only_topics).unwatched == {"app_reply"}
     assert plan(topics, {"app_topic": [Watch("app_topic", ("shop_id",))]}).unwatched
     assert plan(topics, {"app_topic": [Watch("app_topic", (), ("title",))]}).unwatched
+    from_before_a_migration = Watch("app_topic", (), (BY_COLUMN, "id", "title"))
+    assert plan(topics, {"app_topic": [from_before_a_migration]}).unwatched
 
 
 def test_a_value_spelled_unlike_its_column_is_never_taken_for_a_key():
