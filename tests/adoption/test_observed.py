@@ -15,7 +15,7 @@ from django_cachecontract.middleware import CacheContractMiddleware
 from django_cachecontract.testing import advance_clock, assert_hits, capture_reads
 from testproject.shop.models import Order, OrderLine, Product, Review
 from tests.app.models.catalog import Diary, Greeting, Item, Recall, Tracked
-from tests.app.models.managed import Ferry
+from tests.app.models.managed import DiaryView, Ferry
 from tests.harness import wait_until
 from tests.harness.factories import ProductFactory, ReviewFactory
 
@@ -181,6 +181,44 @@ def test_depends_stands_for_what_cannot_be_seen(db, product):
     warm(function)
     Diary.objects.create()
     assert function() == 1
+
+
+def alter(stack, do, undo):
+    def run(sql):
+        with connection.cursor() as cursor:
+            cursor.execute(sql)
+
+    run(do)
+    stack.callback(run, undo)
+    stack.forget()
+
+
+def count_in_view():
+    return DiaryView.objects.count()
+
+
+@pytest.mark.stacks("sqlite-embedded", "postgres-redis")
+def test_a_view_needs_the_tables_behind_it(stack):
+    alter(stack, "CREATE VIEW app_diaryview AS SELECT * FROM app_diary", "DROP VIEW app_diaryview")
+    assert reasons(cached(**ANYONES)(count_in_view)) == ("unwatched table",)
+    assert reasons(cached(**ANYONES, depends=DiaryView)(count_in_view)) == ("view",)
+    function = cached(**ANYONES, depends=Diary)(count_in_view)
+    warm(function)
+    Diary.objects.create()
+    assert function() == 1
+
+
+def count_tracked():
+    return Tracked.objects.count()
+
+
+@pytest.mark.stacks("postgres-redis")
+def test_row_security_needs_approval(stack):
+    switch = "ALTER TABLE app_tracked {} ROW LEVEL SECURITY"
+    alter(stack, switch.format("ENABLE"), switch.format("DISABLE"))
+    function = cached(**ANYONES)(count_tracked)
+    wait_until(lambda: reasons(function) == ("row security",))
+    warm(cached(**ANYONES, approved_by="security")(count_tracked))
 
 
 chosen = ContextVar("chosen", default="default")

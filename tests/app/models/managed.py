@@ -122,3 +122,12 @@ class Sheet(models.Model):
                 **TERMS | {"tenant": "folder__shop_number"},
             )
         ]
+
+
+class DiaryView(models.Model):
+    """A test makes this view."""
+
+    text = models.CharField(max_length=50)
+
+    class Meta:
+        managed = False
