@@ -13,6 +13,7 @@ from django.db import connections
 
 from . import clock
 from .backends.connection_state import ConnectionState
+from .compat.interrupts import is_interruption
 from .context import Scope, current_scope, current_tenant, query_block
 from .contracts import registry
 from .freshness.database import Database, databases
@@ -61,7 +62,9 @@ def do_chores() -> None:
         for database in list(databases.values()):
             if database.has_chores:
                 database.do_chores(ConnectionState.of(connections[database.alias]))
-    except Exception:  # The unit's own work is done, and must not fail for this.
+    except Exception as error:  # The unit's own work is done, and must not fail for this.
+        if is_interruption(error):
+            raise
         logger.exception("Upkeep failed.")
     if clock.now() - _last_idle > IDLE_INTERVAL:
         _last_idle = clock.now()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 from django.core.exceptions import FieldError
@@ -17,7 +16,13 @@ from ..exceptions import InvalidKey
 from .contract import as_tuple
 from .declarations import CachedList, CachedRow, CachedValue, ModelDeclaration
 from .keys import AnyField, KeyField
-from .managers import filters_by_scope, follows_language, has_own_base_manager, unfiltered_rows
+from .managers import (
+    filters_by_scope,
+    follows_language,
+    has_own_base_manager,
+    trying_a_manager,
+    unfiltered_rows,
+)
 from .table_contract import TableContract
 
 MAX_LIST_ROWS = 10_000
@@ -186,7 +191,7 @@ class ModelContract(TableContract):
         is_translated = follows_language(sample) or (self.loader and "locale" in self.vary)
         if is_translated and "locale" not in self.vary:
             self.vary += ("locale",)
-        with suppress(Exception):  # Reading the contract raises it, where somebody will see it.
+        with trying_a_manager():  # If it raises, so will a read, where somebody will see it.
             self.needs_queryset = bool(is_translated) or does_more_than_build_rows(self.all_rows())
         self.is_computed = self.is_computed or self.needs_queryset
 

@@ -18,6 +18,7 @@ from django.db.models import Field, Model
 from django.utils.datastructures import MultiValueDict
 from django.utils.functional import LazyObject, Promise
 
+from ..compat.interrupts import is_interruption
 from ..compat.relations import ORM_OBJECTS, loaded_relations, own_attributes, parts_of_orm_object
 from ..contracts.keys import AnyField, stable_identity
 from ..exceptions import InvalidKey
@@ -127,6 +128,8 @@ class _Speller:
         except InvalidKey as error:
             raise UnkeyableInstance(str(error)) from error
         except Exception as error:  # Looking at other people's objects runs their code.
+            if is_interruption(error):
+                raise
             raise UnkeyableInstance(f"{_describe(what)} raised {type(error).__name__}.") from error
 
     def _attributes(self, held: Mapping[str, object], what: Where, depth: int) -> object:

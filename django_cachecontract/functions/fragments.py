@@ -11,6 +11,7 @@ from django.urls import get_script_prefix, get_urlconf
 from django.utils.functional import SimpleLazyObject
 from django.utils.translation import get_language
 
+from ..compat.interrupts import is_interruption
 from ..reads.observation import Computation
 from ..reads.outcomes import Reason
 from ..reads.source import computing
@@ -52,8 +53,8 @@ def render(nodes: NodeList, page: Context, given: Mapping[str, Any]) -> str:
         enclosure = _Enclosure(page, given)
         try:
             html = _render(nodes, enclosure)
-        except Exception:
-            if not enclosure.refused:
+        except Exception as error:
+            if not enclosure.refused or is_interruption(error):
                 raise
         if not enclosure.refused:  # {% if %} swallows the errors in its operands.
             return html

@@ -54,14 +54,6 @@ class Plan:
             self.watches = self.watches.union(*(fixed_watches(m, connection) for m in declared))
         #: Differs between releases whose entries must not be mixed.
         self.shape = digest_of("2", contract.version, *sorted(watch.id for watch in self.watches))
-        self._tenant_field = registry.tenant_field() if contract.scoped else None
-
-    def tenant_parameter(self, connection: Connection, tenant: object) -> Any:
-        return _for_database(self._tenant_field, tenant, connection)
-
-    def parameters(self, connection: Connection, tenant: object, key: Key) -> list[Any]:
-        """The tenant, or None, and then the key, as the database takes them."""
-        return [_for_database(self._tenant_field, tenant, connection)]
 
 
 class QueryPlan(Plan):
@@ -69,6 +61,7 @@ class QueryPlan(Plan):
 
     def __init__(self, contract: ModelContract, connection: Connection) -> None:
         super().__init__(contract, connection)
+        self._tenant_field = registry.tenant_field() if contract.scoped else None
         self._by_nulls: dict[tuple[bool, ...], Sql] = {}
         self._batches: dict[int, Sql] = {}
         self._no_nulls = (False,) * len(contract.key_fields)
@@ -119,24 +112,6 @@ class QueryPlan(Plan):
                     "Key it by a plain column, or use a case-insensitive collation.",
                 )
 
-    @property
-    def dependencies(self) -> Any:
-        """The former view of the three properties below, for callers that haven't moved yet."""
-        from types import SimpleNamespace as Old
-
-        def pin(watch: Watch, at: tuple[int, ...]) -> Any:
-            def key(values: Sequence[Any]) -> bytes:
-                return watch.key([canonical(values[index]) for index in at])
-
-            def keys(values: Sequence[Any]) -> list[bytes]:
-                return watch.keys_read([[canonical(values[index]) for index in at]])
-
-            return Old(watch=watch, parameters=at, exact_key=key, names=keys)
-
-        hides = self.joins_can_hide_rows
-        linked = [Old(watch=Watch(t, ()), only_selected=not hides) for t in self.linked_tables]
-        return Old(pinned=[pin(*each) for each in self.pinned], linked=linked)
-
     @cached_property
     def pinned(self) -> list[tuple[Watch, tuple[int, ...]]]:
         """The watches whose values are parameters, each with which parameters they are."""
@@ -166,8 +141,12 @@ class QueryPlan(Plan):
         links = [step.link for step in self.planned.steps if step.link]
         return any(link.place is None or link.one_row_if is not None for link in links)
 
+    def tenant_parameter(self, connection: Connection, tenant: object) -> Any:
+        return _for_database(self._tenant_field, tenant, connection)
+
     def parameters(self, connection: Connection, tenant: object, key: Key) -> list[Any]:
-        values = super().parameters(connection, tenant, key)
+        """The tenant, or None, and then the key, as the database takes them."""
+        values = [self.tenant_parameter(connection, tenant)]
         for part, value in zip(self.contract.key_fields, key, strict=True):
             values.append(_for_database(part, value, connection))
         return values

@@ -8,7 +8,7 @@ something was read that can't be accounted for, the result is returned and not k
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import lru_cache, partial
 from math import inf
 from typing import Any
@@ -20,6 +20,7 @@ from django.db.models import Model
 from .. import clock
 from ..backends.connection_state import ConnectionState
 from ..backends.memory import Entry
+from ..compat.interrupts import is_interruption
 from ..compat.routing import report_read_routing
 from ..compat.selects import Select, add_select_wrapper
 from ..contracts import registry
@@ -205,9 +206,12 @@ class Computation:
 
     def _plan(self, select: Select) -> QueryDependencies | None:
         """None if it can't be planned, in which case it has been counted as raw SQL."""
-        planned = None
-        with suppress(Exception):  # Somebody else's expression or compiler may not put up with it.
+        try:
             planned = self._planner.dependencies(select, self._database, self._state)
+        except Exception as error:  # Somebody else's expression or compiler may not put up with it.
+            if is_interruption(error):
+                raise
+            planned = None
         if planned and planned.refusal in (Refusal.LOCK, Refusal.EXPLAIN):
             self.refuse(Reason.UNCACHEABLE_QUERY, f"One of its queries {planned.refusal}.")
         if planned is None or planned.sql != select.sql:

@@ -1,5 +1,0 @@
-"""Moved to ``rows``."""
-
-from .rows import RowSource, Unshared
-
-__all__ = ["RowSource", "Unshared"]
