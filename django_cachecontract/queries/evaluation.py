@@ -12,6 +12,7 @@ from copy import deepcopy
 from typing import Any
 
 from cachebox import LRUCache
+from django import db
 from django.db import DEFAULT_DB_ALIAS, router
 from django.db.models import Model
 from django.utils.timezone import get_current_timezone
@@ -83,7 +84,7 @@ def get_one(
         return run()  # type: ignore[no-any-return]
     repeat = repeats.known.get((databases[0], recipe))
     if repeat and _applies(repeat, block, databases[1]):
-        result = _read(repeat.statement, repeat.key)
+        result = _read(repeat.statement, repeat.key, databases[0])
         if result is None:
             return _uncached(block, run)  # type: ignore[no-any-return]
         if len(result.rows) == 1:
@@ -127,7 +128,7 @@ def evaluate(
     if repeat and _applies(repeat, block, databases[1]):
         if recipe:
             repeats.remember(databases[0], recipe, repeat)
-        result = _read(repeat.statement, repeat.key)
+        result = _read(repeat.statement, repeat.key, databases[0])
         if result is None:
             return run()
         if copier := result.copiers.get(repeat.form) or repeat.form.copier_of(result):
@@ -155,11 +156,16 @@ def _applies(repeat: Repeat, block: Block, primary: str) -> bool:
     )
 
 
-def _read(statement: Statement, key: tuple[Statement]) -> Result | None:
-    """None if a contract is switched off."""
+def _read(statement: Statement, key: tuple[Statement], chosen: str) -> Result | None:
+    """None if the ORM must read the database that the router has ``chosen`` after all."""
     shape = statement.shape
     before = shape.not_hit
-    result: Result | None = shape.reader.read(key, None, shape.alias, statement.tenant)
+    try:
+        result: Result | None = shape.reader.read(key, None, shape.alias, statement.tenant)
+    except db.Error:
+        if chosen == shape.alias:
+            raise
+        return None  # The replica may work although the primary doesn't.
     if shape.not_hit == before:
         shape.record.hits += 1
         shape.cold_streak = 0
@@ -213,7 +219,13 @@ class _Evaluation:
             self.ask is Ask.ROWS and select.query is not self.queryset.query
         ):
             return None
-        shape = shapes.shape_of(select, self.queryset.model, self.databases[1])
+        chosen, primary = self.databases
+        try:
+            shape = shapes.shape_of(select, self.queryset.model, primary)
+        except db.Error:
+            if chosen == primary:
+                raise
+            return None
         statement = self._statement(shape, select.params)
         if statement is None:
             _declined[self.streak[0]] = self.streak[1] + 1
@@ -222,7 +234,7 @@ class _Evaluation:
         if self.read_already and self.read_already[0] == statement:
             self.result = self.read_already[1]
         else:
-            self.result = _read(statement, key)
+            self.result = _read(statement, key, self.databases[0])
         if self.result is None:
             return None
         self._learn(select, statement, key)

@@ -79,7 +79,7 @@ def _new_shape(select: Select, model: Any, alias: str) -> Shape:
 
 
 def _plan(select: Select, state: ConnectionState, exact: list[AnyField]) -> QueryDependencies:
-    database, named = Database.of(state), tables_read(select.sql)
+    database, named = Database.of(state), tables_read(select.sql, select.connection.vendor)
 
     def has_one_spelling(field: AnyField) -> bool:
         if (answer := database.has_one_spelling(state, field)) and field not in exact:

@@ -71,7 +71,8 @@ class QuerySource(Source):
     def __init__(self, plan: Plan, alias: str, contracts: Sequence[Contract]) -> None:
         super().__init__(plan, alias)
         labels = [contract.label for contract in contracts if contract.scoped]
-        self._any_tenant = [purge_key(label, ANY_TENANT) for label in labels and [None, *labels]]
+        purged_by = [None, *labels] if labels else []
+        self._any_tenant = [purge_key(label, ANY_TENANT) for label in purged_by]
 
     def dependency_keys(self, context: LoadContext, key: Key) -> Sequence[bytes]:
         [statement] = key

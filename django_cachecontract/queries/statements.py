@@ -94,7 +94,7 @@ def _plain(value: Any) -> Any:
         return name, *map(_plain, value.items())
     for base in (int, str, float):  # Choices, safe strings, and psycopg's sized numbers.
         if isinstance(value, base):
-            return name, base.__repr__(value)  # type: ignore[arg-type]
+            return name, base.__repr__(value)
     if name.startswith("psycopg."):
         if hasattr(value, "dumps"):  # JSON
             return name, (value.dumps or ascii)(value.obj)

@@ -194,6 +194,18 @@ def test_a_miss_loads_from_the_primary_unless_the_replica_is_named(stack, data):
         assert is_cached(debates.count)
 
 
+@one_stack
+def test_the_replica_answers_when_the_primary_cannot(stack, data):
+    stack.connect("replica", database="other")
+    with override_settings(DATABASE_ROUTERS=[ReadFromReplica()]):
+        assert is_cached(debates.filter(views=5).count)
+        with transaction.atomic():
+            transaction.set_rollback(True)
+            with cached_queries():
+                assert debates.filter(views=0).count() == 0
+                assert not debates.filter(chamber=data.north).exists()
+
+
 def plainly(data):
     return debates.get(pk=data.first.pk)
 

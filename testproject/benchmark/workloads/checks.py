@@ -3,6 +3,7 @@
 import time
 from contextlib import contextmanager
 from functools import cache
+from itertools import count
 from operator import attrgetter
 
 from django.db import connection
@@ -32,13 +33,14 @@ def same_rows(answers, expected):
 def until_cached(play, patience=10):
     """Call `play` until it no longer queries the store. A new contract takes a second to cache."""
     deadline = time.monotonic() + patience
-    while True:
+    for attempt in count():
         connection.queries_log.clear()
         with CaptureQueriesContext(connection) as queries:
             play()
         if not any('FROM "store_' in query["sql"] for query in queries):
             return
-        require(time.monotonic() < deadline, f"Reads still query after {patience} s.")
+        is_early = attempt < 3 or time.monotonic() < deadline
+        require(is_early, f"Reads still query after {patience} s.")
 
 
 @contextmanager

@@ -125,6 +125,7 @@ def counting_selects():
 def forum_with_writes(bench):
     """All warm at first. The writes are replies and members' visits, in turn."""
     pages = {site: pages_of(site)[: 6 if bench.quick else None] for site in sites(bench, 20)}
+    wait_for_watches()
     warm(show, pages)
     requests, replying = 40 if bench.quick else 300, cycle([True, False])
     while True:
