@@ -96,7 +96,12 @@ def streamed(request):
 
 
 staff_site = admin.AdminSite(name="staff")
-staff_site.register(Debate, list_display=["title", "chamber"], list_filter=["chamber"])
+staff_site.register(
+    Debate,
+    list_display=["title", "chamber"],
+    list_filter=["chamber"],
+    list_select_related=["chamber"],
+)
 
 urlpatterns = [
     path("staff/", staff_site.urls),
