@@ -1,7 +1,6 @@
 """Recognises, by their names, the models that decide access or hold credentials."""
 
 import re
-from functools import cache
 
 from django.conf import settings
 from django.db.models import Model
@@ -10,7 +9,6 @@ _DECIDES_ACCESS = re.compile(r"passw(or)?d|permission|^is_superuser$|^is_staff$"
 _CREDENTIAL = re.compile(r"token|secret(?!ar)|credential|(api|private)_?key", re.IGNORECASE)
 
 
-@cache
 def access_data(model: type[Model]) -> str | None:
     """What in the model decides access, if anything does. Caching it needs ``approved_by``."""
     meta = (model._meta.concrete_model or model)._meta
