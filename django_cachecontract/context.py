@@ -166,7 +166,7 @@ class tenant(_Setting):
     variable = current_tenant
 
     def __init__(self, id: object) -> None:
-        super().__init__(id)
+        self._argument, self._tokens = id, []
 
     def value(self) -> object:
         return registry.tenant_id(self._argument)
@@ -179,7 +179,7 @@ class scope(_Setting):
     variable = current_scope
 
     def __init__(self, *, user: object = None) -> None:
-        super().__init__(user)
+        self._argument, self._tokens = user, []
 
     def value(self) -> Scope:
         return Scope(current_scope.get(), user=self._argument)

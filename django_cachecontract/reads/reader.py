@@ -36,6 +36,10 @@ MAX_KEYS = 1_000_000
 #: In place of ``vary`` values that a disabled contract couldn't find. Nothing is cached under it.
 _NO_VARY = ("",)
 
+#: The database, the schema and the ``vary`` values of a read.
+Route = tuple[str, str | None, tuple[str, ...]]
+_USUAL_ROUTE: Route = (DEFAULT_DB_ALIAS, "", ())
+
 _readers: WeakSet[Reader[Any]] = WeakSet()
 
 
@@ -102,19 +106,18 @@ class Reader(Generic[Value]):
 
         With an ``alias``, no tenant is needed. ``tenant`` then says whose the entry is, if known.
         """
-        if key_id is None:
-            key_id = key
+        key_id = key_id or key
         cache = self._cache(True, alias, tenant)
         assert cache
         witness = _witness(cache) if listeners or computing.get() else None
-        entry = cache.hit(key_id, witness) if cache.get_ready(key_id, True) else None
-        if entry is None:
-            found = self._read_missing(cache, [(key, key_id)], given, witness)
+        if cache.get_ready(key_id, True) and (entry := cache.hit(key_id, witness)):
+            if witness:
+                witness.report()
+            return self._only({}) if entry.absent else entry.copy()
+        found = self._read_missing(cache, [(key, key_id)], given, witness)
         if witness:
             witness.report()
-        if entry is None:
-            return self._only(found)
-        return self._only({}) if entry.absent else entry.copy()
+        return self._only(found)
 
     async def aread(
         self, key: Key, given: Any = None, alias: str | None = None, tenant: object = None
@@ -182,34 +185,39 @@ class Reader(Generic[Value]):
                     raise _no_tenant(contract)
                 return None
         scope = current_scope.get() or Scope()
-        schema: str | None = ""
-        varies: tuple[str, ...] = ()
-        if router.routers or contract.vary or contract.is_computed or schema_switching:
-            if schema_switching and not may_block:
+        route: Route | None = _USUAL_ROUTE
+        if router.routers or schema_switching or contract.vary or contract.is_computed:
+            route = self._route(scope, may_block, alias, tenant)
+        elif alias and alias != DEFAULT_DB_ALIAS:
+            route = (alias, "", ())
+        cache: ScopedCache | None = scope.scoped_caches.get((self, tenant, route))
+        if cache or route is None:
+            return cache
+        binder = self._binder or self.binder
+        if (bound := binder.known.get(route[:2])) is None:
+            if not may_block:
                 return None
-            try:
-                alias = alias or contract.alias
-                varies = vary.values(contract, scope)
-            except (SynchronousOnlyOperation, InvalidKey):
-                if not may_block:
-                    return None
-                if not (alias and self._is_switched_off(alias, tenant)):
-                    raise
-                varies = _NO_VARY
-            if schema_switching:
-                schema = ConnectionState.of(connections[alias]).schema
-        elif alias is None:
-            alias = DEFAULT_DB_ALIAS
-        cache: ScopedCache | None = scope.scoped_caches.get((self, tenant, alias, schema, varies))
-        if cache is None:
-            binder = self._binder or self.binder
-            bound = binder.known.get((alias, schema))
-            if bound is None:
-                if not may_block:
-                    return None
-                bound = binder.bind(ConnectionState.of(connections[alias]))
-            cache = self._add_cache(scope, bound, tenant, varies)
-        return cache
+            bound = binder.bind(ConnectionState.of(connections[route[0]]))
+        return self._add_cache(scope, bound, tenant, route[2])
+
+    def _route(
+        self, scope: Scope, may_block: bool, alias: str | None, tenant: object
+    ) -> Route | None:
+        """None only if finding it would block and it mayn't."""
+        if schema_switching and not may_block:
+            return None
+        contract = self._contract or self.contract
+        try:
+            alias = alias or contract.alias
+            varies = vary.values(contract, scope)
+        except (SynchronousOnlyOperation, InvalidKey):
+            if not may_block:
+                return None
+            if not (alias and self._is_switched_off(alias, tenant)):
+                raise
+            varies = _NO_VARY
+        schema = ConnectionState.of(connections[alias]).schema if schema_switching else ""
+        return alias, schema, varies
 
     def _is_switched_off(self, alias: str, tenant: object) -> bool:
         bound = self.binder.bind(ConnectionState.of(connections[alias]), recheck=True)
@@ -222,7 +230,7 @@ class Reader(Generic[Value]):
             for contract in bound.contracts:
                 scope.observer.contract_used(contract, tenant, bound.is_partitioned)
         return scope.scoped_caches.setdefault(  # type: ignore[no-any-return]
-            (self, tenant, bound.database.alias, bound.schema, varies),
+            (self, tenant, (bound.database.alias, bound.schema, varies)),
             ScopedCache(scope, bound, tenant, varies),
         )
 

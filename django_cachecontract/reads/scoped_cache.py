@@ -111,8 +111,7 @@ class ScopedCache:
         """
         if now >= entry.expires:
             return False
-        sequence = self.invalidations.sequence
-        if entry.sequence != sequence:
+        if entry.sequence != (sequence := self.invalidations.sequence):
             if not self.invalidations.spared(entry.dependency_keys, entry.sequence):
                 return False
             entry.sequence = sequence
@@ -146,12 +145,13 @@ class ScopedCache:
                 follower.catch_up_with_ledger()
             if follower.synced < self.check_after:
                 return False
-        fresh_as_of, self.now = follower.fresh_as_of, clock.now()
-        if self.now - fresh_as_of >= self.max_stale:
+        fresh_as_of = follower.fresh_as_of
+        self.now = now = clock.now()
+        if now - fresh_as_of >= self.max_stale:
             return False
         if fresh_as_of != self.fresh_as_of:
             # An ageing watermark is renewed at a first read, before anyone has to wait for it.
-            if self.oldest == inf and self.now - fresh_as_of >= self.max_stale / 2:
+            if self.oldest == inf and now - fresh_as_of >= self.max_stale / 2:
                 return False
             self.fresh_as_of, self.oldest = fresh_as_of, min(fresh_as_of, self.oldest)
         return bound.revision == bound.catalog.revision
@@ -177,7 +177,12 @@ class ScopedCache:
         else:
             self.counts.process += 1
             entry.hits += 1
-            self.remember(key_id, entry)
+            # As remember(), whose call would add a twentieth to each hit.
+            if (scope := current_scope.get()) and scope.memo_room > entry.size:
+                scope.memo_room -= entry.size
+                self.memo[key_id] = entry
+            else:
+                self.memo_is_whole = False
         if witness:
             witness.saw(entry, Outcome.MEMO if remembered else Outcome.PROCESS, None)
         return entry
