@@ -3,8 +3,9 @@
 The `stack` fixture
 -------------------
 A test that takes `stack` runs on sqlite-embedded, sqlite-redis, postgres-embedded, postgres-redis
-and mariadb-redis. Choose among these, postgres-pgbouncer (with Redis) and mariadb-embedded with a
-marker on the test, class or module, or with `pytest -k sqlite-embedded`::
+and mariadb-redis. Choose among these, postgres-pgbouncer (with Redis), mariadb-embedded and
+mysql-redis (set CACHECONTRACT_MYSQL to MySQL's bin directory) with a marker on the test, class or
+module, or with `pytest -k sqlite-embedded`::
 
     @pytest.mark.stacks("postgres-redis", "postgres-pgbouncer")
     def test_a_write_reaches_another_process(stack):
@@ -34,6 +35,7 @@ They inherit DATABASES, DATABASE_ROUTERS, CACHES and CACHECONTRACT as they stand
     process.call(function, *args)     a module-level function; returns or raises as it did
     process.start(function, *args)    don't wait; later process.done(), process.result()
     process.kill(), .pause(), .resume(), .pid, .exitcode
+    stack.released_process()          the same, running the last release's code
     die                               patch it over a step to be killed there: ProcessDied
 
     worker = stack.celery(beat=True, include=[__name__], concurrency=1, settings={...})
