@@ -142,7 +142,7 @@ def check_eviction_policy(**kwargs: Any) -> list[CheckMessage]:
         what = f"Redis's eviction policy can't be read ({reason})."
         hint = "Run this where Redis is reachable, as a user who may run INFO."
         return [Warning(what, hint=hint, id="cachecontract.W033")]
-    hint = "Set maxmemory, and maxmemory-policy to volatile-lru. Losing any of our keys is safe."
+    hint = "Set maxmemory, and maxmemory-policy to volatile-lru. Losing a cache entry is safe."
     problems = {problem for server in servers if (problem := _eviction_problem(server))}
     return [Warning(problem, hint=hint, id="cachecontract.W032") for problem in sorted(problems)]
 
@@ -155,6 +155,8 @@ def _eviction_problem(info: dict[str, Any]) -> str | None:
         return "Redis's policy is noeviction, so once it is full it refuses entries and deliveries."
     if policy.startswith("allkeys") and _is_broker_too():
         return f"Redis's policy is {policy} and it is Celery's broker too, so it may evict tasks."
+    if policy.startswith("allkeys") and any(each.max_loss for each in counters().values()):
+        return f"Redis's policy is {policy}, so it may evict adds to a counter that has max_loss."
     return None
 
 

@@ -34,6 +34,14 @@ def test_a_server_that_hides_its_policy(stack):
 
 
 @pytest.mark.stacks("sqlite-redis")
+def test_a_policy_that_may_evict_a_counters_adds(stack):
+    stack.redis.client().config_set("maxmemory", "100mb", "maxmemory-policy", "allkeys-lru")
+    for max_loss, expected in [(0, []), (5, [True])]:
+        with mock.patch.object(checks, "counters", return_value={"": mock.Mock(max_loss=max_loss)}):
+            assert ["max_loss" in warning.msg for warning in check_eviction_policy()] == expected
+
+
+@pytest.mark.stacks("sqlite-redis")
 def test_a_broker_on_the_same_server_by_another_name(stack, monkeypatch):
     monkeypatch.delenv("CELERY_BROKER_URL", raising=False)
     stack.redis.client().config_set("maxmemory", "100mb", "maxmemory-policy", "allkeys-lru")

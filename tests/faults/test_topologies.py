@@ -176,12 +176,12 @@ def test_a_cluster_loses_a_node(stack, spare, cluster):
 
 def test_the_deployment_check_asks_every_node_of_a_cluster(cluster):
     for node in cluster.nodes:
-        node.ask("CONFIG", "SET", "maxmemory", "100mb", "maxmemory-policy", "allkeys-lru")
+        node.ask("CONFIG", "SET", "maxmemory", "100mb", "maxmemory-policy", "volatile-lru")
     assert check_eviction_policy() == []
     for node in cluster.nodes:
         node.ask("CONFIG", "SET", "maxmemory-policy", "noeviction")
         assert ["noeviction" in warning.msg for warning in check_eviction_policy()] == [True]
-        node.ask("CONFIG", "SET", "maxmemory-policy", "allkeys-lru")
+        node.ask("CONFIG", "SET", "maxmemory-policy", "volatile-lru")
 
 
 def test_tls(stack, spare, caplog):
