@@ -7,10 +7,6 @@ from django.db.models import Model, options
 from django.db.models.fields.related_descriptors import ForeignKeyDeferredAttribute
 from django.db.models.query_utils import DeferredAttribute
 
-from .copies import CopyState, Snapshot, make_ordinary, mark_as_copy, track_copies
-
-__all__ = ["CopyState", "Snapshot", "make_ordinary", "mark_as_copy", "track_copies"]
-
 
 def allow_meta_option(name: str) -> None:
     # Migrations took their copy of the names on import, above, so the option stays out of them.
