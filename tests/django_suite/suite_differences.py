@@ -12,6 +12,10 @@ DIFFERENCES = {
             composite_pk.test_update.CompositePKUpdateTests.test_save_user
             composite_pk.test_update.CompositePKUpdateTests.test_update_fields_deferred
         """,
+        "They assign to a model's _meta.ordering, after its query was first compiled.": """
+            model_fields.tests.GetChoicesOrderingTests.test_get_choices_default_ordering
+            model_fields.tests.GetChoicesOrderingTests.test_get_choices_reverse_related_field_default_ordering
+        """,
         "They read the SQL from the query log, and a hit sends none.": """
             many_to_many.tests.ManyToManyQueryTests.test_count_join_optimization
             many_to_many.tests.ManyToManyQueryTests.test_exists_join_optimization
