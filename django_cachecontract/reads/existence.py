@@ -121,8 +121,10 @@ def deny_absent(batch: BatchRead, misses: list[Miss]) -> list[Miss]:
     found = filters.built.get(_whose(batch))
     if found is None or not batch.prove():
         return misses
+    plan = batch.bound.plan
+    assert isinstance(plan, QueryPlan)
     for miss in misses:
-        parameters = batch.bound.plan.parameters(context.connection, context.tenant, miss.key)
+        parameters = plan.parameters(context.connection, context.tenant, miss.key)
         if _digest(parameters[1:]) in found.digests:
             continue
         depends_on = batch.dependency_keys_of(miss.key, miss.id)
