@@ -19,6 +19,23 @@ DIFFERENCES = {
         "They read the SQL from the query log, and a hit sends none.": """
             many_to_many.tests.ManyToManyQueryTests.test_count_join_optimization
             many_to_many.tests.ManyToManyQueryTests.test_exists_join_optimization
+            prefetch_related.test_prefetch_related_objects.PrefetchRelatedObjectsTests.test_foreignkey_forward
+            prefetch_related.test_prefetch_related_objects.PrefetchRelatedObjectsTests.test_one_to_one_forward
+            prefetch_related.test_prefetch_related_objects.PrefetchRelatedObjectsTests.test_one_to_one_reverse
+        """,
+        "It counts the joins that compiling leaves on a query, and a hit compiles nothing.": """
+            queries.tests.Queries1Tests.test_tickets_2076_7256
+        """,
+        "Their router reads from a replica with other rows, and a miss loads from the primary.": """
+            multiple_database.tests.QueryTestCase.test_contenttype_in_separate_db
+            multiple_database.tests.RouterTestCase.test_database_routing
+            multiple_database.tests.RouterTestCase.test_subquery
+        """,
+        "It counts the router's calls, and this runner evaluates each queryset twice.": """
+            multiple_database.tests.QueryTestCase.test_refresh_router_instance_hint
+        """,
+        "It allows no cyclic garbage, and the last test's bound contracts are some.": """
+            select_related.tests.SelectRelatedTests.test_select_related_memory_leak
         """,
     },
 }
