@@ -78,7 +78,7 @@ def _drop_guard(instance: Model) -> None:
     state: Any = instance._state
     if type(state) is CopyState:
         adding = state.adding
-        state.__class__ = ModelState
+        state.__class__ = ModelState  # type: ignore[assignment]
         state.adding = adding
         del state.origin
         vars(state).pop("renewed", None)
@@ -258,7 +258,7 @@ def _row_query(
         rows: QuerySet[Any] = QuerySet(model).filter(**key).order_by().values_list(*attnames)
         compiled = Compiled(rows, connection)
         found = known[model, attnames] = (compiled.sql, compiled.converters())
-    return found  # type: ignore[no-any-return]
+    return found
 
 
 def _same(field: Field[Any, Any], one: Any, other: Any) -> bool:

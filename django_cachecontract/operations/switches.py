@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from django.db import router
-from django.db.models import QuerySet
+from django.db.models import Model, QuerySet
 
 from ..context import bypass
 from ..contracts import registry
@@ -61,7 +61,7 @@ def who_is_in(contract: Contract, percent: int) -> str:
     if (model := registry.tenant_model()) is None:
         return "There is no tenant model, so the tenants that are in can't be listed."
     with bypass():
-        rows = QuerySet(model, using=router.db_for_write(model))
+        rows: QuerySet[Model] = QuerySet(model, using=router.db_for_write(model))
         every = list(rows.order_by("pk").values_list("pk", flat=True)[:MAX_TENANTS_COUNTED])
     chosen = [pk for pk in every if is_in_share(contract.label, pk, percent)]
     first = "the first " if len(every) == MAX_TENANTS_COUNTED else ""
