@@ -9,7 +9,7 @@ from cachebox import LRUCache
 from django.http import HttpRequest
 
 from ..compat.call_sites import CallSite, call_site
-from .traffic import Loop, Shape
+from .traffic import Loop, RecordedShape
 
 #: So many different keys of one shape, in one request, make a loop.
 THRESHOLD = 5
@@ -31,7 +31,7 @@ class LoopFinder:
         #: Reading the stack is slow, so a view's loop is taken to be where it was the last time.
         self._known: LRUCache[tuple[str, int], Loop] = LRUCache(10 * MAX_LOOPS)
 
-    def note(self, request: HttpRequest, view: str, shape: Shape, key: int) -> None:
+    def note(self, request: HttpRequest, view: str, shape: RecordedShape, key: int) -> None:
         by_shape: dict[int, _Runs] = vars(request).setdefault("_cachecontract_runs", {})
         runs = by_shape.get(id(shape)) or by_shape.setdefault(id(shape), _Runs())
         runs.count += 1
@@ -44,7 +44,7 @@ class LoopFinder:
                 loop.requests += 1
                 loop.queries += runs.count
 
-    def _find(self, view: str, shape: Shape) -> Loop | None:
+    def _find(self, view: str, shape: RecordedShape) -> Loop | None:
         loop = self._known.get((view, id(shape)))
         if loop is None and len(self._loops) < MAX_LOOPS:
             site, model = call_site(), shape.tables[0].model
@@ -55,7 +55,7 @@ class LoopFinder:
         return loop
 
 
-def _fix(site: CallSite, shape: Shape) -> str:
+def _fix(site: CallSite, shape: RecordedShape) -> str:
     if site.owner is None:
         return "Fetch the rows before the loop, with in_bulk() or an __in filter."
     where = f"to the query for the {site.owner._meta.label} rows"

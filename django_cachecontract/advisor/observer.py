@@ -21,7 +21,7 @@ from ..monitoring import periods
 from ..reads import codec
 from . import shapes
 from .loops import LoopFinder
-from .traffic import Key, Shape, Traffic, Writes
+from .traffic import Key, RecordedShape, Traffic, Writes
 
 logger = logging.getLogger("django_cachecontract")
 
@@ -33,11 +33,11 @@ MAX_RESULTS_PER_KEY, MAX_VIEWS, MAX_COLUMN_SETS = 16, 8, 20
 MAX_ROWS_COMPARED = 100
 
 
-class Observer:
+class TrafficObserver:
     def __init__(self, recording: int, start: float, end: float) -> None:
         self.recording, self.start, self.end = recording, start, end
         self._traffic = Traffic()
-        self._shapes: dict[str, tuple[Shape, Sequence[int]]] = {}
+        self._shapes: dict[str, tuple[RecordedShape, Sequence[int]]] = {}
         #: By a query's quick hash: its digest, and the quick hash of its latest result.
         self._seen: LRUCache[int, list[int]] = LRUCache(MAX_KEYS)
         self._loop_finder = LoopFinder(self._traffic.loops)
@@ -112,7 +112,7 @@ class Observer:
                     if len(key.results) < MAX_RESULTS_PER_KEY:
                         key.results.add(self._digest(found))
 
-    def _add_key(self, shape: Shape, digest: int, group: list[Any]) -> None:
+    def _add_key(self, shape: RecordedShape, digest: int, group: list[Any]) -> None:
         shape.keys[digest] = Key()
         room = min(MAX_KEYS_PER_SHAPE, MAX_KEYS // len(self._shapes))
         if len(shape.groups) < room:

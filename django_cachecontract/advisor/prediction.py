@@ -12,7 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .traffic import Key, Shape, TableUse, Traffic, Writes
+from .traffic import Key, RecordedShape, TableUse, Traffic, Writes
 
 WritesByTable = dict[str, dict[str, Writes]]
 
@@ -20,7 +20,7 @@ WritesByTable = dict[str, dict[str, Writes]]
 @dataclass(frozen=True)
 class Predicted:
     #: One process's view of the shape, for what all of them agree on.
-    shape: Shape
+    shape: RecordedShape
     reads: int
     seconds: float
     #: Misses that no cache could avoid, and all misses.
@@ -49,7 +49,7 @@ def all_writes(processes: Sequence[Traffic]) -> WritesByTable:
 
 def predict(processes: Sequence[Traffic], *, shared: bool) -> list[Predicted]:
     """``shared`` says that processes share entries, as they do through Redis."""
-    by_digest: defaultdict[int, list[Shape]] = defaultdict(list)
+    by_digest: defaultdict[int, list[RecordedShape]] = defaultdict(list)
     for traffic in processes:
         for digest, shape in traffic.shapes.items():
             by_digest[digest].append(shape)
@@ -57,7 +57,7 @@ def predict(processes: Sequence[Traffic], *, shared: bool) -> list[Predicted]:
     return [_predict(seen, writes, shared) for seen in by_digest.values()]
 
 
-def _predict(seen: list[Shape], writes: WritesByTable, shared: bool) -> Predicted:
+def _predict(seen: list[RecordedShape], writes: WritesByTable, shared: bool) -> Predicted:
     shape, reads = seen[0], sum(each.reads for each in seen)
     thinning = max(each.thinning for each in seen)
     by_key: defaultdict[tuple[int, int], list[Key]] = defaultdict(list)

@@ -21,7 +21,7 @@ from ..freshness.database import Database
 from ..models.recordings import Recording, RecordingPart
 from ..monitoring import periods, storage
 from ..monitoring.quiet import WhenQuiet
-from .observer import Observer
+from .observer import TrafficObserver
 from .traffic import Traffic
 
 logger = logging.getLogger("django_cachecontract")
@@ -67,7 +67,7 @@ class _Participant:
 
     def __init__(self) -> None:
         self.id = secrets.randbits(62)
-        self.observer: Observer | None = None
+        self.observer: TrafficObserver | None = None
         self.ask_at = self.store_at = clock.NEVER
         self.has_connected = False
         self.when_quiet = WhenQuiet(self.store_when_quiet, QUIET_SECONDS)
@@ -79,7 +79,7 @@ class _Participant:
         if self.observer and (found is None or found.pk != self.observer.recording):
             self.leave()
         if found and not self.observer and periods.now() < found.end:
-            self.observer = Observer(found.pk, found.start, found.end)
+            self.observer = TrafficObserver(found.pk, found.start, found.end)
             self.observer.begin()
             self.store_at = clock.now() + ASK_INTERVAL
 

@@ -13,7 +13,7 @@ from ..compat.selects import Select
 from ..context import bypassing
 from ..planning.planner import plan_query
 from ..reads.source import computing
-from .traffic import Shape, TableUse
+from .traffic import RecordedShape, TableUse
 
 
 def would_be_cached(request: HttpRequest, select: Select, result: Any) -> bool:
@@ -29,7 +29,7 @@ def would_be_cached(request: HttpRequest, select: Select, result: Any) -> bool:
     )
 
 
-def describe(select: Select) -> tuple[Shape, list[int]]:
+def describe(select: Select) -> tuple[RecordedShape, list[int]]:
     """The shape, and the positions of the parameters that foreign keys are compared with."""
     planned, model = plan_query(select.query, select.connection, {}), select.query.model
     concrete = model._meta.concrete_model
@@ -56,7 +56,7 @@ def describe(select: Select) -> tuple[Shape, list[int]]:
         if field.is_relation or field.primary_key
         for place in read.pins.get(str(field.column).lower(), ())
     ]
-    shape = Shape(
+    shape = RecordedShape(
         tables=tables,
         refusal=str(planned.refusal or ""),
         unique_by=unique_by,

@@ -26,7 +26,7 @@ class TableUse(msgspec.Struct, array_like=True):
     columns: list[str] | None
 
 
-class Shape(msgspec.Struct):
+class RecordedShape(msgspec.Struct):
     """The runs of one SQL text, whatever its parameters."""
 
     #: The first is the model that the query is on.
@@ -68,7 +68,7 @@ class Loop(msgspec.Struct):
 
 
 class Traffic(msgspec.Struct):
-    shapes: dict[int, Shape] = {}
+    shapes: dict[int, RecordedShape] = {}
     #: By table, and then by the columns that were set, joined with spaces. Empty for whole rows.
     writes: dict[str, dict[str, Writes]] = {}
     loops: dict[str, Loop] = {}

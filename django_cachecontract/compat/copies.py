@@ -48,8 +48,10 @@ class CopyState(ModelState):
     #: Columns that the instance has saved or refreshed since, each with the value that the row
     #: should have now. The tuple is empty where that isn't known, and then any value will do.
     renewed: Mapping[str, tuple[Any, ...]] = {}
-    # Django's finalizer only hurries along what the collector does, and costs a fifth of a hit.
-    __del__ = object.__init__
+    if hasattr(ModelState, "__del__"):
+        # Django 6's finalizer clears the related objects, which the collector frees anyway. Putting
+        # a do-nothing C function in its place saves about 5% of a warm read of 20 or 100 rows.
+        __del__ = object.__init__
 
     def __getstate__(self) -> dict[str, Any]:
         loaded = self.origin.as_loaded()

@@ -15,7 +15,7 @@ from ..planning.dependency_keys import digest_of
 from ..planning.plans import fingerprint
 from .names import claim
 from .siblings import Run
-from .terms import CachedFunction, CallContract, Terms, refuse_unknown
+from .terms import CachedFunction, CallContract, CallTerms, refuse_unknown
 
 if TYPE_CHECKING:
     from .calls import CallReader
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def cached(name: str | None = None, **terms: Unpack[Terms]) -> Callable[[Function], Function]:
+def cached(name: str | None = None, **terms: Unpack[CallTerms]) -> Callable[[Function], Function]:
     """Cache a function's result by its arguments, until something that it read changes."""
     if callable(name):
         raise TypeError("Write @cached() with its brackets, even if DEFAULTS gives every term.")
@@ -31,7 +31,9 @@ def cached(name: str | None = None, **terms: Unpack[Terms]) -> Callable[[Functio
     return cast("Callable[[Function], Function]", partial(_decorate, name, terms))
 
 
-def _decorate(name: str | None, terms: Terms, function: Callable[..., Any]) -> Callable[..., Any]:
+def _decorate(
+    name: str | None, terms: CallTerms, function: Callable[..., Any]
+) -> Callable[..., Any]:
     label = _claim_label(name, function)
     make = partial(CallContract, CachedFunction(name=function.__name__, **terms), label)
     resolve = registry.add_standalone(label, make)

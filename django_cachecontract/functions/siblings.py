@@ -68,21 +68,21 @@ def run_without(siblings: Lists, run: Run, arguments: Mapping[str, Any]) -> obje
         used.append(key)
         return siblings[key]
 
-    class Writer(pickle.Pickler):
+    class Pickler(pickle.Pickler):
         def persistent_id(self, value: object) -> int | None:
             return id(value) if id(value) in siblings else None
 
-    class Reader(pickle.Unpickler):
+    class Unpickler(pickle.Unpickler):
         def persistent_load(self, key: int) -> object:
             return _Watched(partial(use, key))
 
     buffer = io.BytesIO()
     try:
-        Writer(buffer).dump(dict(arguments))  # deepcopy() would empty the prefetched querysets.
+        Pickler(buffer).dump(dict(arguments))  # deepcopy() would empty the prefetched querysets.
     except _UNPICKLABLE:
         return NeedsSiblings
     buffer.seek(0)
-    result = run(Reader(buffer).load())
+    result = run(Unpickler(buffer).load())
     with suppress(*_UNPICKLABLE):  # Storing it will say so.
         pickle.dumps(result)  # It may hold a row, and so the list.
     return NeedsSiblings if used else result

@@ -15,7 +15,7 @@ from ..contracts.declarations import Declaration, Duration, ModelReference, Shar
 from ..exceptions import InvalidKey
 
 
-class Terms(TypedDict, total=False):
+class CallTerms(TypedDict, total=False):
     """Those of ``Declaration`` that make sense for a result that can't be loaded by its key."""
 
     tenant: str | Shared
@@ -36,7 +36,7 @@ class Terms(TypedDict, total=False):
 
 
 def refuse_unknown(terms: Mapping[str, object]) -> None:
-    known = list(Terms.__annotations__)
+    known = list(CallTerms.__annotations__)
     for name in terms:
         if name not in known:
             raise TypeError(f"There is no term {name!r}. {suggest(name, known)}")

@@ -1,16 +1,24 @@
 """The verbs of ``manage.py cachecontract``."""
 
-from .advising import Suggest
+from .advising import SuggestVerb
 from .base import Verb
-from .controlling import Canary, Disable, Enable, Erase, Purge, Reset, Shadow
-from .inspecting import Audit, Cards, Status
-from .maintaining import Drain, Publish, Triggers, Warm
+from .controlling import (
+    CanaryVerb,
+    DisableVerb,
+    EnableVerb,
+    EraseVerb,
+    PurgeVerb,
+    ResetVerb,
+    ShadowVerb,
+)
+from .inspecting import AuditVerb, CardsVerb, StatusVerb
+from .maintaining import DrainVerb, PublishVerb, TriggersVerb, WarmVerb
 
 VERBS: dict[str, type[Verb]] = {
-    verb.__name__.lower(): verb
+    verb.name(): verb
     for verb in (
-        *(Suggest, Status, Audit, Cards),
-        *(Disable, Enable, Canary, Shadow, Purge, Erase, Reset),
-        *(Drain, Publish, Warm, Triggers),
+        *(SuggestVerb, StatusVerb, AuditVerb, CardsVerb),
+        *(DisableVerb, EnableVerb, CanaryVerb, ShadowVerb, PurgeVerb, EraseVerb, ResetVerb),
+        *(DrainVerb, PublishVerb, WarmVerb, TriggersVerb),
     )
 }

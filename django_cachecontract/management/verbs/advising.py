@@ -8,7 +8,7 @@ from ...monitoring import periods, wording
 from .base import Verb, whole_number
 
 
-class Suggest(Verb):
+class SuggestVerb(Verb):
     """Record the site's traffic, then say what is worth caching."""
 
     @staticmethod

@@ -23,6 +23,10 @@ class Verb:
     def __init__(self, command: BaseCommand, verbosity: int) -> None:
         self.command, self.verbosity = command, verbosity
 
+    @classmethod
+    def name(cls) -> str:
+        return cls.__name__.removesuffix("Verb").lower()
+
     @staticmethod
     def add_arguments(parser: ArgumentParser) -> None:
         pass

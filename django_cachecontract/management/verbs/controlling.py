@@ -11,7 +11,7 @@ from ...operations.arguments import find_contract
 from .base import Verb, add_contract
 
 
-class _Switching(Verb):
+class _SwitchingVerb(Verb):
     mode: str
 
     @staticmethod
@@ -22,25 +22,25 @@ class _Switching(Verb):
         label = controls.switch_name(contract)
         found = registry.contracts().get(label)
         share = str(percent).strip().removesuffix("%")
-        text = f"{type(self).__name__} {'every contract' if label == Switch.ALL else label}"
+        text = f"{self.name().capitalize()} {'every contract' if label == Switch.ALL else label}"
         with self.recorded(text + (f" for {share}% of tenants" if share != "100" else ""), found):
             controls.set_switch(contract, self.mode, percent)
         self.say("\n".join(switches.explain(found, controls.switches())))
 
 
-class Disable(_Switching):
+class DisableVerb(_SwitchingVerb):
     """Send reads to the database. Invalidation goes on, so enabling is safe."""
 
     mode = Switch.Mode.OFF
 
 
-class Enable(_Switching):
+class EnableVerb(_SwitchingVerb):
     """Undo disable, canary or shadow."""
 
     mode = Switch.Mode.ON
 
 
-class Canary(_Switching):
+class CanaryVerb(_SwitchingVerb):
     """Cache for a stable share of the tenants only."""
 
     mode = Switch.Mode.ON
@@ -51,7 +51,7 @@ class Canary(_Switching):
         parser.add_argument("--percent", required=True, help="of the tenants, from 0 to 100")
 
 
-class Shadow(_Switching):
+class ShadowVerb(_SwitchingVerb):
     """Serve from the database, and count what the cache would have done."""
 
     mode = Switch.Mode.SHADOW
@@ -62,7 +62,7 @@ class Shadow(_Switching):
         parser.add_argument("--percent", default="100", help="of the tenants, from 0 to 100")
 
 
-class Purge(Verb):
+class PurgeVerb(Verb):
     """Invalidate a key, a contract, a tenant or everything."""
 
     @staticmethod
@@ -93,7 +93,7 @@ class Purge(Verb):
             self.say(subject.text)
 
 
-class Erase(Verb):
+class EraseVerb(Verb):
     """Remove a tenant's or a row's bytes from Redis, the outbox, the statistics and memory."""
 
     @staticmethod
@@ -110,7 +110,7 @@ class Erase(Verb):
             self.say(subject.text)
 
 
-class Reset(Verb):
+class ResetVerb(Verb):
     """Invalidate everything, as after restoring a database."""
 
     @staticmethod

@@ -18,7 +18,7 @@ from .base import Verb, add_contract, seconds, whole_number
 AUDIT_WAIT = 3
 
 
-class Status(Verb):
+class StatusVerb(Verb):
     """Show the cache's health. Exits with 1 if it is unhealthy."""
 
     @staticmethod
@@ -79,7 +79,7 @@ def _queues(report: health.Report) -> Iterator[str]:
     yield from (f"{each.name}: {each.last_error}" for each in report.subscribers if each.failures)
 
 
-class Audit(Verb):
+class AuditVerb(Verb):
     """Compare live entries with the database, and repair them. Exits with 1 if any was wrong."""
 
     @staticmethod
@@ -112,7 +112,7 @@ class Audit(Verb):
             raise CommandError(f"Entries that differed from the database: {wrong}.")
 
 
-class Cards(Verb):
+class CardsVerb(Verb):
     """Print each contract's terms, for design review."""
 
     @staticmethod

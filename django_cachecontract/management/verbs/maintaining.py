@@ -20,7 +20,7 @@ from ...operations.databases import on_each
 from .base import Verb, add_contract, whole_number
 
 
-class Drain(Verb):
+class DrainVerb(Verb):
     """Deliver the changes that writers left in the outbox, and fold counters."""
 
     @staticmethod
@@ -47,7 +47,7 @@ class Drain(Verb):
         self.say(f"Delivered {count(delivered, 'change')}." if redis else "Tidied the outbox.")
 
 
-class Publish(Verb):
+class PublishVerb(Verb):
     """Give subscribers the events that wait for them. Or pause, resume or resend to one."""
 
     CONTROLS = {
@@ -60,7 +60,7 @@ class Publish(Verb):
     def add_arguments(parser: ArgumentParser) -> None:
         parser.add_argument("subscriber", nargs="?", help="its name; all of them if left out")
         group = parser.add_mutually_exclusive_group()
-        for name, (act, _) in Publish.CONTROLS.items():
+        for name, (act, _) in PublishVerb.CONTROLS.items():
             group.add_argument(f"--{name}", action="store_true", help=act.__doc__)
 
     def run(self, subscriber: str | None, **options: object) -> None:
@@ -84,7 +84,7 @@ class Publish(Verb):
         return None
 
 
-class Warm(Verb):
+class WarmVerb(Verb):
     """Fill Redis, newest rows first. After an interruption, it skips what is already cached."""
 
     @staticmethod
@@ -117,7 +117,7 @@ class Warm(Verb):
             raise CommandError("Interrupted. What was loaded is cached.", returncode=130) from None
 
 
-class Triggers(Verb):
+class TriggersVerb(Verb):
     """Check, install or uninstall the triggers for outside_writers."""
 
     @staticmethod

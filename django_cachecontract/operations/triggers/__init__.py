@@ -1,5 +1,5 @@
 """Database triggers that put outside writers' changes in the outbox."""
 
-from .installation import Survey, after_migrate, before_migrate, install, survey, uninstall
+from .installation import TriggerSurvey, after_migrate, before_migrate, install, survey, uninstall
 
-__all__ = ["Survey", "after_migrate", "before_migrate", "install", "survey", "uninstall"]
+__all__ = ["TriggerSurvey", "after_migrate", "before_migrate", "install", "survey", "uninstall"]

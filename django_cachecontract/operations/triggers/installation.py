@@ -31,7 +31,7 @@ _BY_VENDOR: dict[str, type[Triggers]] = {
 
 
 @dataclass
-class Survey:
+class TriggerSurvey:
     """One database's triggers. Tables go by the names that changes carry."""
 
     covered: list[str] = field(default_factory=list)
@@ -65,8 +65,8 @@ def _triggers_of(database: Database, state: ConnectionState) -> Triggers | None:
     return None if prefix is None else _BY_VENDOR[state.connection.vendor](state, prefix)
 
 
-def _compare(vendor: Triggers, wanted: Collection[TriggeredTable]) -> Survey:
-    found, installed = Survey(), vendor.installed()
+def _compare(vendor: Triggers, wanted: Collection[TriggeredTable]) -> TriggerSurvey:
+    found, installed = TriggerSurvey(), vendor.installed()
     needed: set[tuple[str, str]] = set()
     for target in wanted:
         try:
@@ -88,25 +88,27 @@ def _compare(vendor: Triggers, wanted: Collection[TriggeredTable]) -> Survey:
     return found
 
 
-def survey(database: Database, state: ConnectionState) -> Survey:
+def survey(database: Database, state: ConnectionState) -> TriggerSurvey:
     vendor = _triggers_of(database, state)
-    return _compare(vendor, targets(database, state)) if vendor else Survey()
+    return _compare(vendor, targets(database, state)) if vendor else TriggerSurvey()
 
 
-def install(database: Database, state: ConnectionState, *, keep_unneeded: bool = False) -> Survey:
+def install(
+    database: Database, state: ConnectionState, *, keep_unneeded: bool = False
+) -> TriggerSurvey:
     """Returns how things stood before."""
     return _apply(database, state, targets(database, state), keep_unneeded)
 
 
-def uninstall(database: Database, state: ConnectionState) -> Survey:
+def uninstall(database: Database, state: ConnectionState) -> TriggerSurvey:
     return _apply(database, state, [], keep_unneeded=False)
 
 
 def _apply(
     database: Database, state: ConnectionState, wanted: list[TriggeredTable], keep_unneeded: bool
-) -> Survey:
+) -> TriggerSurvey:
     if not (vendor := _triggers_of(database, state)):
-        return Survey()
+        return TriggerSurvey()
     found = _compare(vendor, wanted)
     surplus = found.outdated + ([] if keep_unneeded else found.unneeded)
     if not (found.missing or surplus):
