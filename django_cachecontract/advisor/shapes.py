@@ -9,6 +9,8 @@ from typing import Any
 from django.db.models import Model, UniqueConstraint
 from django.http import HttpRequest
 
+from ..compat.commit_hooks import atomic_depth
+from ..compat.filters import selects_only_fields, takes_locks
 from ..compat.selects import Select
 from ..context import bypassing
 from ..planning.planner import plan_query
@@ -24,8 +26,8 @@ def would_be_cached(request: HttpRequest, select: Select, result: Any) -> bool:
         request.method in ("GET", "HEAD")
         and not (bypassing.get() or computing.get())
         and type(result) is not GeneratorType  # iterator()
-        and not select.query.select_for_update
-        and len(connection.atomic_blocks) <= allowed_depth
+        and not takes_locks(select.query)
+        and atomic_depth(connection) <= allowed_depth
     )
 
 
@@ -48,7 +50,7 @@ def describe(select: Select) -> tuple[RecordedShape, list[int]]:
         if (places := reads[0].pins.get(str(field.column).lower()))
     }
     unique_by = next((names for names in _unique_keys(model) if {*names} <= pinned.keys()), [])
-    is_plain = len(reads) == 1 and select.query.default_cols and not select.query.annotations
+    is_plain = len(reads) == 1 and selects_only_fields(select.query)
     foreign = [
         place
         for read in reads

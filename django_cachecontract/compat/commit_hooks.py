@@ -21,6 +21,10 @@ class _SavepointsUpTo(int):
         return number.isdigit() and int(number) <= self
 
 
+def atomic_depth(connection: Connection) -> int:
+    return len(connection.atomic_blocks)
+
+
 def will_run_hooks(connection: Connection) -> bool:
     """Whether the open transaction is an ``atomic()`` that commits when its block ends."""
     is_atomic = connection.in_atomic_block and connection.commit_on_exit

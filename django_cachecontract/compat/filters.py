@@ -73,6 +73,20 @@ def does_more_than_build_rows(rows: QuerySet[Any]) -> bool:
     )
 
 
+def has_djangos_query(rows: QuerySet[Any]) -> bool:
+    """Whether its ``Query`` is Django's own, and not a subclass that may change the SQL."""
+    return type(rows.query) is Query
+
+
+def takes_locks(query: Query) -> bool:
+    return query.select_for_update
+
+
+def selects_only_fields(query: Query) -> bool:
+    """Whether it has neither ``values()`` nor annotations."""
+    return query.default_cols and not query.annotations
+
+
 def columns_used(rows: QuerySet[Any]) -> str:
     """The query's SQL without its values."""
     return str(rows.query.sql_with_params()[0])

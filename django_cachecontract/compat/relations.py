@@ -21,8 +21,13 @@ def own_attributes(instance: Model) -> dict[str, Any]:
     return held
 
 
+def single_relations(instance: Model) -> dict[str, Any]:
+    """What its foreign keys and one-to-one relations have loaded."""
+    return instance._state.fields_cache
+
+
 def loaded_relations(instance: Model) -> dict[str, Any]:
-    found = dict(instance._state.fields_cache)
+    found = dict(single_relations(instance))
     for name, rows in vars(instance).get("_prefetched_objects_cache", {}).items():
         found[name] = rows._result_cache
     return found

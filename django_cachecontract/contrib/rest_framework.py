@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from django.core.exceptions import ImproperlyConfigured
 from django.db.models import QuerySet
-from django.db.models.sql import Query
 from django.shortcuts import get_object_or_404
 from rest_framework.permissions import SAFE_METHODS
 
-from ..compat.filters import filters_of, gives_plain_rows
+from ..compat.filters import filters_of, gives_plain_rows, has_djangos_query
 from ..context import active_tenant, bypass
 from ..contracts.model_contract import ModelContract
 from ..planning.plans import rows_of
@@ -70,6 +69,6 @@ def _may_filter_later(rows: QuerySet[Any]) -> bool:
     """Soft-delete and tenancy packages add their filter only when the query runs."""
     own_classes = [kind for kind in type(rows).__mro__ if kind not in QuerySet.__mro__]
     replaced = [getattr(QuerySet, name, None) for kind in own_classes for name in vars(kind)]
-    return type(rows.query) is not Query or any(
+    return not has_djangos_query(rows) or any(
         isfunction(method) and not getattr(method, "alters_data", False) for method in replaced
     )

@@ -1,4 +1,8 @@
-"""All that differs while Django's tests run. ``install()`` is the one place where it comes in."""
+"""Caching while Django's tests run. ``install()`` is the one place where test mode comes in.
+
+It replaces ``Database.deployment``. Background work asks that whether it is under test, and the
+read path sees only a ``Database`` that ``is_private``.
+"""
 
 from __future__ import annotations
 

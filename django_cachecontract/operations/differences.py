@@ -7,6 +7,7 @@ from typing import Any
 
 from django.db.models import Model, QuerySet
 
+from ..compat.relations import single_relations
 from ..reads.computed import value_in
 from ..reads.instances import Layout
 from ..reads.rows import RowSource
@@ -64,5 +65,5 @@ def _equal(one: Any, other: Any, met: set[tuple[int, int]]) -> bool:
 
 def _state(value: Any) -> Any:
     if isinstance(value, Model):
-        return {**vars(value), "_state": value._state.fields_cache}
+        return {**vars(value), "_state": single_relations(value)}
     return value.__getstate__()
