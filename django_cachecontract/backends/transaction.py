@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
@@ -75,7 +75,7 @@ class PendingChanges:
     def __init__(self, items: list[Pending] | None = None) -> None:
         self.items: list[Pending] = []
         self.dependency_keys: set[bytes] = set()
-        self.rows_listed: dict[str, int] = Counter()
+        self.rows_listed: dict[str, int] = defaultdict(int)
         #: The changes that stand for a whole table, or for one whole tenant.
         self.widened: set[Change] = set()
         for item in items or ():

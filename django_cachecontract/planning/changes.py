@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from functools import lru_cache
 from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import msgspec
@@ -20,6 +21,8 @@ from .watches import Watch, Watches
 
 #: Values of other types, such as 1.0 and 1.00, can be equal and yet be spelled differently.
 _EXACT_TYPES = {str, int, bool, type(None)}
+
+Row = tuple[Value, ...]
 
 
 class Change(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -36,11 +39,11 @@ class Change(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
     names: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        if any(len(row) != len(self.columns) for row in self.rows):
+        if not {*map(len, self.rows)} <= {len(self.columns)}:
             raise ValueError("a row doesn't match the columns")
         if self.columns and not self.rows:
             raise ValueError("columns without rows")
-        if any(len(bytes.fromhex(name)) != DEPENDENCY_KEY_BYTES for name in self.names):
+        if self.names and {len(bytes.fromhex(n)) for n in self.names} != {DEPENDENCY_KEY_BYTES}:
             raise ValueError("not a dependency key")
 
     @classmethod
@@ -79,29 +82,38 @@ class Change(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
     def affected_keys(self, watches: Watches) -> set[bytes]:
         keys = set(map(bytes.fromhex, self.names))
         if watching := watches.get(self.table):
-            held = [_spelled(values) for values in zip(*self.rows, strict=True)]
-            for watch, places in _narrowest(watching, self.columns, self.changed):
-                rows = set(zip(*[held[place] for place in places], strict=True)) or {()}
+            spelled = _spelled(self.rows, len(self.columns))
+            for watch, pick in _narrowest(watching, self.columns, self.changed):
+                rows = set(map(pick, spelled)) or {()}
                 keys.update(watch.keys_written(rows, self.changed))
         return keys
 
 
-def _spelled(values: tuple[Any, ...]) -> list[Value]:
-    is_plain = {*map(type, values)} <= {int, str}  # A long column needs no call for each value.
-    return list(map(str if is_plain else canonical, values))
+def _spelled(rows: tuple[tuple[Any, ...], ...], width: int) -> list[Row]:
+    values = list(chain.from_iterable(rows))
+    is_plain = {*map(type, values)} <= {int, str}  # Most changes need no call for each value.
+    spelled = map(str if is_plain else canonical, values)
+    return list(zip(*[spelled] * width, strict=True))
+
+
+def _picker(places: list[int]) -> Callable[[Row], Row]:
+    """Given one place, ``itemgetter()`` would return the bare value, so that takes a slice."""
+    if len(places) > 1:
+        return itemgetter(*places)
+    return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
 @lru_cache(maxsize=1_000)
 def _narrowest(
     watches: frozenset[Watch], known: tuple[str, ...], changed: tuple[str, ...] | None
-) -> list[tuple[Watch, list[int]]]:
-    """For each affected watch, where its columns are: the exact key, else the tenant, else none."""
+) -> list[tuple[Watch, Callable[[Row], Row]]]:
+    """What each affected watch takes of a row: the exact key, else the tenant, else nothing."""
     found = []
     for watch in watches:
         if watch.affected_by(changed):
             options = (watch.columns, watch.columns[:1], ())
             columns = next(each for each in options if set(each) <= set(known))
-            found.append((watch, [known.index(column) for column in columns]))
+            found.append((watch, _picker([known.index(column) for column in columns])))
     return found
 
 

@@ -7,16 +7,39 @@ so that releases with different contracts invalidate for each other.
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from hashlib import blake2b
 
 DependencyKey = bytes
 DEPENDENCY_KEY_BYTES = 8
 Value = str | None
 _PURGE = b"\0\0"
+#: Never updated. Copying it is quicker than making another.
+_HASHER = blake2b(digest_size=DEPENDENCY_KEY_BYTES)
 
 
 def digest_of(*parts: Value) -> bytes:
     return blake2b(ascii(parts).encode(), digest_size=DEPENDENCY_KEY_BYTES).digest()
+
+
+def digests_of(first: str, rows: Iterable[Sequence[Value]]) -> list[bytes]:
+    """``digest_of(first, *row)`` for each row, in about half the time."""
+    digests, width, template = [], -1, b""
+    for row in rows:
+        if len(row) != width:
+            width, template = len(row), _template(first, len(row))
+        hasher = _HASHER.copy()
+        hasher.update(template % tuple(row))
+        digests.append(hasher.digest())
+    return digests
+
+
+@lru_cache(maxsize=10_000)
+def _template(first: str, width: int) -> bytes:
+    """A format that spells the tuple as ``ascii()`` does."""
+    rest = ", %a" * width or ","
+    return f"({ascii(first).replace('%', '%%')}{rest})".encode()
 
 
 #: Every entry depends on this key.

@@ -13,7 +13,7 @@ import msgspec
 from django.db.models import Model
 
 from ..contracts.keys import AnyField
-from .dependency_keys import DependencyKey, Value, digest_of
+from .dependency_keys import DependencyKey, Value, digest_of, digests_of
 from .tables import column_name, generic_id_fields, table_name, unique_keys
 
 #: Comes first in the ``reads`` of a watch whose entries each say which columns they read. A release
@@ -84,8 +84,8 @@ class Watch(msgspec.Struct, frozen=True, dict=True, cache_hash=True):
             and all(len(values) == len(self.columns) for values in rows)
         ):
             columns = [_ANY_COLUMN, *changed]
-            return [self.key((*values, column)) for values in rows for column in columns]
-        return [self.key(values) for values in rows]
+            rows = [(*values, column) for values in rows for column in columns]
+        return digests_of(self.id, rows)
 
 
 Watches = Mapping[str, frozenset[Watch]]
