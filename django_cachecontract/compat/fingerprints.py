@@ -19,10 +19,12 @@ from uuid import UUID
 from zoneinfo import ZoneInfo
 
 import django
+from django.core.exceptions import FieldError
 from django.db.models import F, Field, ForeignKey, ForeignObject, Lookup, Model, Q, Value
 from django.db.models.base import ModelBase
 from django.db.models.expressions import BaseExpression, Col
 from django.db.models.functions.datetime import TimezoneMixin
+from django.db.models.lookups import Transform, YearLookup
 from django.db.models.sql import Query
 from django.db.models.sql.datastructures import BaseTable, Join
 from django.db.models.sql.where import NothingNode, WhereNode
@@ -75,6 +77,8 @@ def add_filters(model: type[Model], filters: dict[str, Any], parts: Parts, value
     """The keyword arguments of a ``filter()`` that hasn't been applied yet."""
     parts.append(tuple(filters))
     for name, value in filters.items():
+        if name.count("__") > 1 and _may_chain_lookups(model, name):
+            raise Unrecognisable
         kind = type(value)
         if kind not in SIMPLE:
             if type(kind) is not ModelBase or not _points_to_primary_key(model, name):
@@ -84,6 +88,16 @@ def add_filters(model: type[Model], filters: dict[str, Any], parts: Parts, value
             if (kind := type(value)) not in SIMPLE:
                 raise Unrecognisable
         values += (kind, value)
+
+
+@lru_cache(maxsize=4_096)
+def _may_chain_lookups(model: type[Model], name: str) -> bool:
+    """A lookup may replace the transform before it, and then ``trace()`` doesn't see that one."""
+    try:
+        lookups, *_ = Query(model).solve_lookup_type(name)
+    except FieldError:  # It starts with an annotation.
+        return True
+    return len(lookups) > 1
 
 
 @lru_cache(maxsize=4_096)
@@ -307,12 +321,32 @@ def trace(compiler: Any) -> Trace:
     finally:
         del operations.compiler
     kinds.update(map(type, nodes))
+    read = {node.target.model for node in nodes if isinstance(node, Col)} | {compiler.query.model}
     return Trace(
         sql,
         params,
-        all(map(is_djangos, kinds)) and all(map(_has_plain_fields, nodes)),
-        any(issubclass(kind, TimezoneMixin) for kind in kinds),
+        all(map(_is_plain_part, kinds))
+        and all(map(_has_plain_fields, nodes))
+        and all(map(_resolves_names_plainly, filter(None, read))),
+        # A year is compared by its bounds in the current time zone, without being extracted.
+        any(issubclass(kind, TimezoneMixin | YearLookup) for kind in kinds),
     )
+
+
+def _is_plain_part(kind: type) -> bool:
+    """A lookup that was asked for by name is constructed after the fingerprint is taken."""
+    is_named = issubclass(kind, Lookup | Transform)
+    return is_djangos(kind) and (not is_named or _constructs_plainly(kind))
+
+
+def _constructs_plainly(kind: type) -> bool:
+    return all(is_djangos(base, ["__init__"]) for base in kind.__mro__)
+
+
+def _resolves_names_plainly(model: type[Model]) -> bool:
+    """A field may turn a name into whichever of Django's own columns or lookups it likes."""
+    methods = ("get_col", "get_lookup", "get_transform")
+    return all(is_djangos(type(field), methods) for field in model._meta.get_fields())
 
 
 def _has_plain_fields(node: Any) -> bool:
@@ -321,7 +355,7 @@ def _has_plain_fields(node: Any) -> bool:
         restriction = type(field).get_extra_restriction
         return restriction is ForeignObject.get_extra_restriction and is_trusted(restriction)
     if isinstance(node, Col):
-        return is_djangos(type(node.target), ("get_col", "select_format"))
+        return is_djangos(type(node.target), ["select_format"])
     holder: Any = node.lhs if isinstance(node, Lookup) else node
     if not isinstance(node, Lookup | Value):
         return True

@@ -204,6 +204,11 @@ def is_for_writing(queryset: Any) -> bool:
     return bool(queryset._for_write or queryset._query.select_for_update)
 
 
+def is_made_by_get(queryset: Any, model: type[Model]) -> bool:
+    """A field may run queries of its own while ``get()`` is building its filter."""
+    return queryset.model is model and bool(queryset._query.high_mark == query.MAX_GET_RESULTS)
+
+
 def outline(queryset: Any, ask: Ask) -> tuple[Any, ...]:
     """Tells most queries apart, for a small part of the cost of a fingerprint."""
     built = queryset._query

@@ -20,6 +20,7 @@ from django.utils.timezone import get_current_timezone
 from ..compat import querysets
 from ..compat.fingerprints import Fingerprint
 from ..compat.querysets import Ask
+from ..compat.routing import may_be_replicated
 from ..compat.selects import Row, Select, answer_next_select
 from ..contracts import registry
 from ..reads.events import note_bypass
@@ -37,7 +38,9 @@ MAX_DECLINED = 8
 _declined: dict[tuple[Any, ...], int] = {}
 _seen_once: LRUCache[int, bool] = LRUCache(20_000)
 #: The ``get()`` call that the next queryset is being evaluated for.
-_recipe: ContextVar[Fingerprint | None] = ContextVar("cachecontract_recipe", default=None)
+_get_call: ContextVar[tuple[type[Model], Fingerprint] | None] = ContextVar(
+    "cachecontract_get_call", default=None
+)
 _revision = -1
 
 
@@ -66,7 +69,8 @@ def _databases(model: Any, using: str | None, hints: dict[str, Any]) -> tuple[st
             return None
     except Exception:  # Some routers refuse to name a primary during a GET.
         return None
-    return using or router.db_for_read(model, **hints), primary
+    chosen = using or router.db_for_read(model, **hints)
+    return (chosen, primary) if chosen == primary or may_be_replicated(model, primary) else None
 
 
 _ONLY_DEFAULT = (DEFAULT_DB_ALIAS, DEFAULT_DB_ALIAS)
@@ -92,11 +96,11 @@ def get_one(
             return copier()[0]  # type: ignore[no-any-return]
         if not result.rows:
             raise model.DoesNotExist(f"{model._meta.object_name} matching query does not exist.")
-    token = _recipe.set(recipe)
+    token = _get_call.set((model, recipe))
     try:
         return run()  # type: ignore[no-any-return]
     finally:
-        _recipe.reset(token)
+        _get_call.reset(token)
 
 
 def _uncached(block: Block, run: Callable[[], Any]) -> Any:
@@ -110,8 +114,10 @@ def _uncached(block: Block, run: Callable[[], Any]) -> Any:
 def evaluate(
     block: Block, queryset: Any, ask: Ask, run: Callable[[], Any], arguments: Any = None
 ) -> Any:
-    if recipe := _recipe.get():
-        _recipe.set(None)
+    recipe = None
+    if call := _get_call.get():
+        _get_call.set(None)
+        recipe = call[1] if querysets.is_made_by_get(queryset, call[0]) else None
     databases = (
         block.may_cache()
         and not querysets.is_for_writing(queryset)

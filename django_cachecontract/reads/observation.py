@@ -21,7 +21,7 @@ from .. import clock
 from ..backends.connection_state import ConnectionState
 from ..backends.memory import Entry
 from ..compat.interrupts import is_interruption
-from ..compat.routing import report_read_routing
+from ..compat.routing import may_be_replicated, report_read_routing
 from ..compat.selects import Select, add_select_wrapper
 from ..contracts import registry
 from ..contracts.contract import Contract
@@ -169,9 +169,8 @@ class Computation:
         """A replica is where the routers send the reads of what they write to our database."""
         if (
             alias != self._alias
-            and model._meta.managed
             and router.db_for_write(model, **hints) == self._alias
-            and router.allow_migrate_model(self._alias, model)
+            and may_be_replicated(model, self._alias)
         ):
             self._replicas.add((concrete(model), alias))
 

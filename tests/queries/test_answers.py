@@ -234,6 +234,8 @@ def test_values_that_look_equal_are_different_keys(data):
 def test_the_current_time_zone_is_followed(data):
     debates.update(created=datetime.datetime(2020, 1, 1, 23, tzinfo=datetime.UTC))
     debates.filter(title="First").update(created=datetime.datetime(2020, 1, 2, tzinfo=datetime.UTC))
+    new_year_in_tokyo = datetime.datetime(2019, 12, 31, 23, tzinfo=datetime.UTC)
+    debates.filter(title="Other").update(created=new_year_in_tokyo)
 
     def read():
         return described([
@@ -241,6 +243,7 @@ def test_the_current_time_zone_is_followed(data):
             debates.values_list(TruncDate("created")),
             debates.filter(created__date="2020-01-01").count(),
             debates.order_by("created__day", "pk"),
+            debates.filter(created__year=2020).count(),
         ])  # fmt: skip
 
     for zone in ["UTC", "Asia/Tokyo"] * 3:
