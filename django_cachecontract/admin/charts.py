@@ -136,7 +136,9 @@ def _writes(precision: str) -> Measure:
     )
 
 
-def of_traffic(plotter: Plotter, target: float | None = None) -> list[Chart]:
+def of_traffic(
+    plotter: Plotter, target: float | None = None, *, counts_all_writes: bool = True
+) -> list[Chart]:
     return [
         plotter.chart(
             "Hit rate by tier",
@@ -166,7 +168,9 @@ def of_traffic(plotter: Plotter, target: float | None = None) -> list[Chart]:
             "Invalidations",
             {("By row", "violet"): _writes(":rows"), ("Table-wide", "amber"): _writes(":table")},
             wording.number,
-            empty="No writes in this period.",
+            empty="No writes in this period."
+            if counts_all_writes
+            else "Only writes to the models in its depends are counted.",
         ),
         plotter.chart(
             "Stale serves",

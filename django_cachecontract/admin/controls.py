@@ -6,6 +6,7 @@ from typing import Any
 
 from django import db, forms
 
+from ..backends.redis.client import redis_client
 from ..contracts.contract import Contract
 from ..monitoring import wording
 from ..operations import controls, subjects, switches
@@ -60,7 +61,9 @@ class _Switching(Control):
 
     def apply(self) -> list[str]:
         controls.set_switch(self.contract, self.mode, self.cleaned_data.get("percent", 100))
-        return switches.explain(self.contract, controls.switches())
+        first, *rest = switches.explain(self.contract, controls.switches())
+        # The admin capitalises a message, which would change a contract's name.
+        return [f"Now {first}" if self.contract else first, *rest]
 
 
 class Disable(_Switching):
@@ -95,7 +98,10 @@ class Canary(_Switching):
 
     def apply(self) -> list[str]:
         self.subjects = []  # The result names the tenants, for both switches together.
-        return super().apply()
+        result = super().apply()
+        if self.contract is None and self.cleaned_data["percent"] < 100:
+            result.append("Each contract's page names the tenants that are in.")
+        return result
 
     def record(self) -> str:
         return f"{self.verb} {self.target} for {self.cleaned_data['percent']}% of tenants"
@@ -170,7 +176,8 @@ class Erase(Control):
 
     def apply(self) -> list[str]:
         deleted = controls.erase(**self._arguments())
-        return [f"Erased {self._what()}: {wording.count(deleted, 'key')} left Redis."]
+        in_redis = f": {wording.count(deleted, 'key')} left Redis" if redis_client() else ""
+        return [f"Erased {self._what()}{in_redis}."]
 
     def record(self) -> str:
         return f"Erase {self._what()}"

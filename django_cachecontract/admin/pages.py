@@ -50,6 +50,7 @@ def overview(query: QueryDict, url_of: UrlOf) -> dict[str, Any]:
         "rankings": {"Why reads missed": panels.misses(plotter.whole)},
         "facts": panels.infrastructure(report),
         "queues": queues.tables(report),
+        "view_query": view,
         "owners": len({contract.owner for contract in contracts}),
         **history_of(None, ACTIONS_SHOWN),
     }
@@ -66,14 +67,19 @@ def contract_page(contract: Contract, query: QueryDict, url_of: UrlOf) -> dict[s
     )
     others = registry.contracts().keys() - {label}
     alerts = [alert for alert in report.alerts if alert.subject not in others]
+    # A writer doesn't know what a function or a fragment was seen to read in other processes.
+    counts_all_writes = contract.model is not None
+    traffic = charts.of_traffic(
+        plotter, contract.hit_rate_target, counts_all_writes=counts_all_writes
+    )
     return {
         **_common(report, period, url_of, alerts),
         "contract": state,
         "status": table.status_of(state, report),
         "switch": table.switch_of(state),
         "tiles": panels.tiles(whole, [state]),
-        "charts": [*charts.of_traffic(plotter, contract.hit_rate_target), watermark],
-        "rankings": panels.rankings(whole),
+        "charts": [*traffic, watermark],
+        "rankings": panels.rankings(whole, counts_all_writes=counts_all_writes),
         "facts": {
             "Entries": panels.entries(label, whole),
             "Loads and refreshes": panels.loads(whole),

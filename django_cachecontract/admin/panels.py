@@ -103,7 +103,7 @@ def misses(whole: Figures) -> list[Rank]:
     return _ranks(reasons, len(reasons))
 
 
-def rankings(whole: Figures) -> dict[str, list[Rank]]:
+def rankings(whole: Figures, *, counts_all_writes: bool) -> dict[str, list[Rank]]:
     writes = {}
     for name, count in whole.under("write:").items():
         table_name, verb, precision = name.rsplit(":", 2)
@@ -114,7 +114,7 @@ def rankings(whole: Figures) -> dict[str, list[Rank]]:
         keys[digest, tenant and f"tenant {tenant}"] = count
     return {
         "Why it missed": misses(whole),
-        "Writes that invalidate it": _ranks(writes),
+        **({"Writes that invalidate it": _ranks(writes)} if writes or counts_all_writes else {}),
         "Hottest keys": _ranks(keys),
         "Busiest tenants": _ranks({(f"Tenant {t}", ""): n for t, n in whole.tenants.items()}),
     }

@@ -21,15 +21,17 @@ def summary(advice: Advice) -> list[str]:
     found = [
         f"In {duration(advice.seconds)}, {advice.processes:,} "
         f"process{'es' * (advice.processes != 1)} made {wording.count(advice.reads, 'read')} in "
-        f"GET requests, which took {duration(advice.seconds_spent)} of database time. "
-        f"{advice.other_reads:,} more were of kinds that are never cached."
+        f"GET requests, which took {duration(advice.seconds_spent)} of database time."
     ]
+    if advice.other_reads:
+        found[0] += f" {advice.other_reads:,} more were of kinds that are never cached."
     if advice.hit_rate is None:
         found.append("Nothing that was recorded is worth caching.")
     else:
         found.append(
-            f"Predicted hit rate of the models below: {percent(advice.hit_rate)}, from a cold "
-            f"start and over as long. That would save {duration(advice.seconds_saved)}."
+            f"Predicted hit rate of the models below: {percent(advice.hit_rate)}, for a cache that "
+            f"starts empty and runs as long as this recording. "
+            f"That would save {duration(advice.seconds_saved)}."
         )
     if advice.already_cached:
         found.append(f"Cached already: {', '.join(advice.already_cached)}.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from django.conf import settings as project_settings
 from django.db.models import Model
 
 from ..conf import config
@@ -25,6 +26,8 @@ def settings(models: Sequence[type[Model]]) -> str:
     if not named:
         return ""
     lines = ["CACHECONTRACT = {"]
+    if getattr(project_settings, "CACHECONTRACT", None):
+        lines.append("    # Keep what you have here already, and add these to it.")
     if registry.tenant_model() is None:
         lines.append('    # "TENANT_MODEL": "app.Model",  # If your site has tenants.')
     if undecided := [name for name in _DECISIONS if name not in config().DEFAULTS]:
@@ -64,6 +67,7 @@ def _contract(model: type[Model], unique_by: Sequence[str], hits: int) -> str:
     terms.append(f'tenant="{tenant}"' if tenant else "tenant=SHARED")
     terms += [f"{term}=None" for term in _DECISIONS if term not in config().DEFAULTS]
     return (
+        f"from django_cachecontract import {'' if tenant else 'SHARED, '}CachedRow\n"
         f"# In the Meta of {model._meta.label}, for {hits:,} lookups. "
         f"Read it with {model.__name__}.cached.{name}.get({', '.join(key)}).\n"
         f"cache_contracts = [CachedRow({', '.join(terms)})]"

@@ -16,9 +16,12 @@ from .. import clock, tallies
 from ..backends.redis.breaker import RedisUnavailable
 from ..conf import on_reset
 from ..contracts import registry
+from ..contracts.queries_contract import QueriesContract
 from ..freshness.database import databases, open_database
 from ..models.statistics import Bucket, Monitor, Sample
 from ..planning.dependency_keys import canonical
+from ..planning.plans import with_parents
+from ..planning.tables import table_name
 from . import figures, history, periods, shapes, storage
 from .figures import PROJECT, Figures, add_counts
 from .survey import Survey
@@ -129,7 +132,10 @@ def _attribute_writes(sample: dict[str, Figures], writes: dict[str, int]) -> Non
             watches = database.plan(contract, state).watches
         except Exception:  # Reading the contract raises this, where somebody will see it.
             continue
-        for table in by_table.keys() & {watch.table for watch in watches}:
+        tables = {watch.table for watch in watches}
+        if isinstance(contract, QueriesContract):  # Its queries are planned one by one.
+            tables.update(table_name(each._meta.db_table) for each in with_parents(contract.model))
+        for table in by_table.keys() & tables:
             add_counts(sample.setdefault(label, Figures()).counts, by_table[table])
 
 

@@ -94,10 +94,6 @@ def _as_text(text: str) -> str:
 
 def card(contract: ContractReference) -> Card:
     contract = find_contract(contract)
-    reads: dict[str, set[str] | None] = {}
-    for watch in plan_for(contract, connections[contract.alias]).watches:
-        known = reads.get(watch.table, set())
-        reads[watch.table] = None if known is None or not watch.reads else {*known, *watch.reads}
     approval = f"approved by {contract.approved_by}" if contract.approved_by else "none needed"
     return Card(
         label=contract.label,
@@ -111,10 +107,7 @@ def card(contract: ContractReference) -> Card:
         max_stale=contract.max_stale,
         check_every=contract.check_every,
         outside_bound=_outside_bound(contract),
-        invalidated_by=tuple(
-            f"writes to {table}" + (f" ({', '.join(sorted(columns))})" if columns else "")
-            for table, columns in sorted(reads.items())
-        ),
+        invalidated_by=tuple(_invalidated_by(contract)),
         size=", ".join(_size(contract)),
         stampede_defence=", ".join(_stampede_defence(contract)),
         failure_behaviour=_failure_behaviour(contract),
@@ -190,6 +183,20 @@ def _scope(contract: Contract) -> Iterator[str]:
         yield "by its foreign keys"
     for by in contract.vary:
         yield f"per {getattr(by, '__name__', by)}"
+
+
+def _invalidated_by(contract: Contract) -> Iterator[str]:
+    if isinstance(contract, QueriesContract):
+        table = table_name(contract.model._meta.db_table)
+        yield f"writes to {table}, or to a table that a query joins, that can affect the query"
+    elif not isinstance(contract, ModelContract):
+        yield "writes to what it was seen to read"
+    reads: dict[str, set[str] | None] = {}
+    for watch in plan_for(contract, connections[contract.alias]).watches:
+        known = reads.get(watch.table, set())
+        reads[watch.table] = None if known is None or not watch.reads else {*known, *watch.reads}
+    for table, columns in sorted(reads.items()):
+        yield f"writes to {table}" + (f" ({', '.join(sorted(columns))})" if columns else "")
 
 
 def _outside_bound(contract: Contract) -> float:

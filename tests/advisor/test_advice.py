@@ -9,7 +9,7 @@ from django.core.management import CommandError
 from django.db import connection
 from django.test import Client
 
-from django_cachecontract import SHARED, CachedRow, tallies
+from django_cachecontract import tallies
 from django_cachecontract.advisor import advice, observer, recordings
 from django_cachecontract.compat.statements import statement_listeners
 from django_cachecontract.contracts.model_contract import ModelContract
@@ -84,7 +84,7 @@ def test_it_finds_each_loop_and_offers_code_that_is_valid_once_decided(stack, ro
     assert pasted["CACHECONTRACT"]["QUERIES"].keys() == {each.model for each in found.cache}
     assert pasted["CACHECONTRACT"]["DEFAULTS"]["max_stale"] is None
     decided = found.contracts[0].replace("None", "5")
-    exec(decided, pasted := {"CachedRow": CachedRow, "SHARED": SHARED})
+    exec(decided, pasted := {})
     assert ModelContract(Writer, *pasted["cache_contracts"]).label == "app.Writer.by_id"
 
 

@@ -101,3 +101,10 @@ def test_erasing_a_tenant_removes_them_from_redis(novel, stack):
     assert not stack.redis.client().keys(f"*{LABEL}*")
     with pytest.raises(CommandError, match=LABEL):
         command("purge", LABEL, "--tenant", novel.shop_id, "--key", 1)
+
+
+def test_the_page_and_the_card_say_which_writes_invalidate_it(novel, operator):
+    Novel.objects.filter(pk=novel.pk).update(title="renamed")
+    page = text_of(operator.get(PAGE))
+    assert "UPDATE app_novel 1" in page and "No writes in this period" not in page
+    assert "Invalidated by writes to app_novel, or to a table that a query joins" in page

@@ -82,6 +82,12 @@ def test_amounts_that_were_set_aside(clip, operator):
     assert not CounterStep.objects.exists()
 
 
+def test_a_rows_controls_keep_the_period_and_the_sort(listen, operator):
+    listen(Genre)
+    page = operator.get(reverse("admin:cachecontract_monitor_changelist") + "?period=day&o=-reads")
+    assert '/pause/?period=day&amp;o=-reads"' in page.text
+
+
 def test_a_subscribers_state_and_controls(listen, staff):
     listener, operator = listen(Genre), staff("view_dashboard", "control_cache")
     Genre.objects.create()

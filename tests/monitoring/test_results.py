@@ -74,6 +74,22 @@ def test_a_deleted_tenant_stays_erasable(stack, operator):
     assert "1 key left Redis" in text and not stack.redis.client().keys(f"*{LABEL}*")
 
 
+def test_erasing_with_no_redis_does_not_speak_of_it(operator):
+    shop = ShopFactory()
+    _, text = message_of(confirm(operator, "erase", None, tenant=shop.pk))
+    assert text.startswith(f"Erased tenant {shop.pk}. ") and "Redis" not in text
+
+
+def test_a_result_keeps_the_letter_case_of_a_contract(operator):
+    page = confirm(operator, "disable").text  # The admin capitalises each message.
+    assert f"Now {LABEL} is off." in page and LABEL.replace("app", "App") not in page
+
+
+def test_a_canary_for_every_contract_says_where_its_tenants_are_named(operator):
+    _, text = message_of(confirm(operator, "canary", None, percent=50))
+    assert "page names the tenants that are in" in text
+
+
 def test_a_key_of_the_wrong_type_is_quoted(operator):
     expected = "'abc' can't be the id of shop.Product.by_id (Big (8 byte) integer)."
     response = confirm(operator, "purge", "shop.Product.by_id", tenant=1, key0="abc")
