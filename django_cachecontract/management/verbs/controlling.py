@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from argparse import ArgumentParser
 
+from ...backends.redis.client import redis_client
 from ...contracts import registry
 from ...models import Switch
 from ...operations import controls, subjects, switches
@@ -105,7 +106,7 @@ class EraseVerb(Verb):
     def run(self, model: str | None, pk: list[str], tenant: str | None, **options: object) -> None:
         with self.recorded(f"Erase a row of {model}" if model else f"Erase tenant {tenant}"):
             deleted = controls.erase(tenant, model, pk or None)
-        self.say(f"Erased. Keys deleted from Redis: {deleted:,}.")
+        self.say(f"Erased. Keys deleted from Redis: {deleted:,}." if redis_client() else "Erased.")
         for subject in subjects.of_erasure(tenant, model, pk or None):
             self.say(subject.text)
 
