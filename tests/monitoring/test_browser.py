@@ -151,7 +151,7 @@ def test_no_column_is_cut_off_and_a_thumb_can_sort(browse):
 
     def visit(page):
         page.goto(OVERVIEW)
-        for width in (768, 900, 1025, 1100, 1250, 1400, 340):
+        for width in (768, 900, 1025, 1100, 1250, 1280, 1400, 340):
             page.set_viewport_size({"width": width, "height": 800})
             assert page.evaluate(CUT_OFF) == page.evaluate(OFF_SCREEN) == [], width
         assert all(a.bounding_box()["height"] >= 44 for a in page.locator("thead a").all())
