@@ -61,7 +61,7 @@ def refusal_of(part: Part, vendor: str) -> Refusal | None:
     for base in filter(_is_djangos, kind.__mro__):
         if base.__name__ in _DJANGOS_OWN:
             return _DJANGOS_OWN[base.__name__]
-        if base.__name__ in _TEXT_SEARCH and not node.config:
+        if base.__name__ in _TEXT_SEARCH and not getattr(node, "config", None):
             return Refusal.SESSION_SETTING
     # Packages also add methods to Django's own classes, and fields may wrap their columns.
     hooks = [getattr(node, name, None) for name in ("as_sql", f"as_{vendor}")]
@@ -81,6 +81,8 @@ def _refusal_of_function(node: Func) -> Refusal | None:
     added = {name for base in kind.__mro__[:-1] if not _is_djangos(base) for name in vars(base)}
     if overridden - {"function"} or {n for n in added if not n.startswith("__")} - _DECLARATIVE:
         return Refusal.CUSTOM_SQL
+    if kind.__name__ in _TEXT_SEARCH and _is_djangos(kind):
+        return None  # It has a config, and chose its own function.
     if overridden or "function" in added or kind in (Func, Aggregate, Transform):
         name = str(node.extra.get("function", node.function))
         return None if _PURE_FUNCTION.fullmatch(name) else Refusal.UNKNOWN_FUNCTION

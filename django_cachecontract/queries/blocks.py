@@ -9,7 +9,8 @@ from functools import lru_cache
 
 from django.db.models import Model
 from django.http import HttpRequest
-from django.urls import Resolver404, resolve
+from django.urls import resolve
+from django.urls.converters import get_converters
 
 from ..context import Scope, bypassing, current_scope, query_block
 from ..contracts import registry
@@ -21,6 +22,7 @@ from . import records
 
 #: For each table. Past this, every row of it counts as written by the block.
 MAX_REMEMBERED_ROWS = 10_000
+#: Stands for middleware that runs before the view is known, and for pages that have none.
 _NO_VIEW = "(no view)"
 
 
@@ -64,7 +66,8 @@ class Block:
         if change.table not in _cached_tables(registry.revision):
             return
         if self.request:
-            records.note_view_write(_view_of(self.request), change.table)
+            match = self.request.resolver_match
+            records.note_view_write(match.view_name if match else _NO_VIEW, change.table)
         block: Block | None = self
         while block:
             block._remember(change)
@@ -88,11 +91,14 @@ class Block:
 
     def view_writes(self, tables: frozenset[str]) -> bool:
         """Whether this request's view has been seen to write any of these tables."""
-        return bool(
-            self.request
-            and not records.written_by_views.isdisjoint(tables)
-            and not records.tables_written_by(_view_of(self.request)).isdisjoint(tables)
-        )
+        if not self.request or records.written_by_views.isdisjoint(tables):
+            return False
+        if match := self.request.resolver_match:
+            return not records.tables_written_by(match.view_name).isdisjoint(tables)
+        if not records.tables_written_by(_NO_VIEW).isdisjoint(tables):
+            return True
+        view = _coming_view(self.request)
+        return view is None or not records.tables_written_by(view).isdisjoint(tables)
 
 
 @lru_cache(maxsize=1)
@@ -109,15 +115,18 @@ def _may_be_among(instance: Model, model: type[Model], rows: set[str | None]) ->
     return True
 
 
-def _view_of(request: HttpRequest) -> str:
-    """Middleware may read a row that the view will write, so the view is looked up early."""
-    match = request.resolver_match
-    if match is None:
-        try:
-            match = resolve(request.path_info, getattr(request, "urlconf", None))
-        except Resolver404:
-            return _NO_VIEW
-    return match.view_name
+def _coming_view(request: HttpRequest) -> str | None:
+    """Middleware may read a row that the view will write, so the view is looked up early.
+
+    None if that would run the site's own converters, which may query, write or raise.
+    """
+    if not all(type(each).__module__.startswith("django.") for each in get_converters().values()):
+        return None
+    try:
+        with hold():
+            return resolve(request.path_info, getattr(request, "urlconf", None)).view_name
+    except Exception:  # Later middleware may yet choose the language or the URLs.
+        return None
 
 
 @contextmanager
