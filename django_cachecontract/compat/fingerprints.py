@@ -297,7 +297,8 @@ class Trace(NamedTuple):
 def trace(compiler: Any) -> Trace:
     """Compile the compiler's query again, and look at each thing that goes into its SQL."""
     operations = compiler.connection.ops
-    find_class, nodes, kinds = operations.compiler, [], set()
+    find_class, nodes = operations.compiler, []
+    kinds: set[type] = set()
 
     def traced_class(name: str) -> Callable[..., Any]:
         def make(*args: Any) -> Any:
@@ -351,7 +352,7 @@ def _resolves_names_plainly(model: type[Model]) -> bool:
 
 def _has_plain_fields(node: Any) -> bool:
     if isinstance(node, Join):
-        field = getattr(node.join_field, "field", node.join_field)
+        field: Any = getattr(node.join_field, "field", node.join_field)
         restriction = type(field).get_extra_restriction
         return restriction is ForeignObject.get_extra_restriction and is_trusted(restriction)
     if isinstance(node, Col):

@@ -116,7 +116,7 @@ def intercept_get(blocks: ContextVar[Any], get_one: GetOne) -> None:
             attach_known_objects(self, [found])
         return found
 
-    QuerySet.get = get  # type: ignore[method-assign]
+    QuerySet.get = get  # type: ignore[method-assign, assignment]
 
 
 def intercept_foreign_keys(blocks: ContextVar[Any], get_one: GetOne) -> None:
@@ -261,7 +261,7 @@ def _add_queryset(queryset: Any, parts: list[Any], values: list[Any]) -> None:
     fingerprints.add_query(queryset._query, parts, values)
     if queryset._deferred_filter:
         negated, args, kwargs = queryset._deferred_filter
-        if negated or args or not _builds_plainly(type(queryset)):
+        if negated or args or not _builds_plainly(queryset.__class__):
             raise Unrecognisable
         fingerprints.add_filters(queryset.model, kwargs, parts, values)
 
@@ -272,7 +272,7 @@ def _recipe_of_get(queryset: Any, filters: dict[str, Any]) -> Fingerprint | None
         or queryset._prefetch_related_lookups
         or queryset._iterable_class is not query.ModelIterable
         or getattr(queryset, "_fetch_mode", None) is not _DEFAULT_FETCH_MODE
-        or not _builds_plainly(type(queryset))
+        or not _builds_plainly(queryset.__class__)
     ):
         return None
     parts: list[Any] = ["get", queryset._sticky_filter]
