@@ -65,6 +65,14 @@ class Feed:
 
     def groups(self, change: Change) -> Groups:
         columns, rows = change.columns, change.rows
+        if len(rows) == len(self._parsers) == 1:  # Most changes, so it is worth a short way.
+            try:
+                row, column = rows[0], self.tenant_column
+                value = None if column is None else row[columns.index(column)]
+                pk = self._parsers[0](row[columns.index(self.key_columns[0])])
+                return {None if value is None else self._parse_tenant(value): {pk: None}}
+            except (ValueError, ValidationError):
+                pass
         tenants: list[Any] = [None] * len(rows)
         if self.tenant_column in columns:
             place, parse = columns.index(self.tenant_column), self._parse_tenant

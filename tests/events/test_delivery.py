@@ -59,7 +59,7 @@ def test_a_failing_subscriber_backs_off_alone_and_gets_the_same_events(listen, s
     status = {each.name: each for each in controls.status()}
     assert (status["search"].failures, status["search"].last_error) == (8, "ValueError: <no>?")
     assert (status["search"].backlog, status["other"].backlog, len(other.calls)) == (1, 0, 2)
-    with pytest.raises(CommandError, match="search: ValueError"):
+    with pytest.raises(CommandError, match=r"search: ValueError.*\n.*--resume"):
         publish()
 
     failing.error = None
@@ -83,6 +83,7 @@ def test_pause_resume_and_resend(listen):
     publish("SEARCH", "--pause")
     expected = write()
     assert not listener.heard()
+    assert "search is paused" in publish()
     assert [(each.paused, each.backlog) for each in controls.status()] == [(True, 1)]
     publish("search", "--resume")
     assert listener.heard() == expected

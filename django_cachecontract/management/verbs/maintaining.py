@@ -76,11 +76,13 @@ class PublishVerb(Verb):
                 act(subscriber)
             return self.say(f"{done} {names[0]}.")
         self.say(f"Delivered {count(publishing.catch_up(subscriber), 'event')}.")
-        running = [
-            each for each in subscriptions.status() if each.name in names and not each.paused
-        ]
-        if errors := [f"{each.name}: {each.last_error}" for each in running if each.failures]:
-            raise CommandError("\n".join(errors))
+        chosen = [each for each in subscriptions.status() if each.name in names]
+        for name in sorted({each.name for each in chosen if each.paused}):
+            self.say(f"{name} is paused. Resume it with `publish {name} --resume`.")
+        failing = [each for each in chosen if each.failures and not each.paused]
+        if errors := [f"{each.name}: {each.last_error}" for each in failing]:
+            hint = "A failed subscriber waits before its next try. --resume ends the wait."
+            raise CommandError("\n".join([*errors, hint]))
         return None
 
 
