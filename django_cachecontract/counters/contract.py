@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
-from decimal import Decimal, InvalidOperation
+from decimal import MAX_PREC, Context, Decimal
 from functools import lru_cache
 from typing import Any
 
@@ -18,6 +19,8 @@ from ..exceptions import InvalidKey
 
 #: The largest add, in units of the column's last place. Thousands of them fit in 64 bits.
 MAX_STEP = 10**15
+#: The thread's own context rounds, to 28 digits or to whatever the application has set.
+_EXACT = Context(prec=MAX_PREC)
 _FOR_ENTRIES = (
     *("ttl", "negative_ttl", "max_bytes", "vary", "depends", "check_every"),
     *("stale_if_error", "stale_while_revalidate", "refresh_ahead"),
@@ -77,17 +80,22 @@ class CounterContract(TableContract):
 
     def to_units(self, amount: Any) -> int:
         """A number, as a whole count of the column's last decimal place."""
-        if type(amount) is int and abs(units := amount * 10**self.places) <= MAX_STEP:
-            return int(units)
-        try:
-            exact = Decimal(str(amount))
-            if abs(exact) <= self.from_units(MAX_STEP) and exact == round(exact, self.places):
-                return int(exact.scaleb(self.places))
-        except InvalidOperation:
-            pass
-        kind = f"a number of at most {self.places} places" if self.places else "a whole number"
+        if type(amount) is int and abs(scaled := amount * 10**self.places) <= MAX_STEP:
+            return int(scaled)
         limit = self.from_units(MAX_STEP)
+        with suppress(ArithmeticError):
+            exact = Decimal(str(amount))
+            if (
+                exact.copy_abs() <= limit
+                and self.from_units(units := self.units_in(exact)) == exact
+            ):
+                return units
+        kind = f"a number of at most {self.places} places" if self.places else "a whole number"
         raise ValueError(f"{self.label} adds {kind} within ±{limit:,}, and not {amount!r:.40}.")
+
+    def units_in(self, value: int | Decimal | None) -> int:
+        """What the column holds, in units. NULL counts as zero."""
+        return int(Decimal(value or 0).scaleb(self.places, _EXACT))
 
     def from_units(self, units: int) -> Any:
         return Decimal(f"{units}E-{self.places}") if self.is_decimal else units

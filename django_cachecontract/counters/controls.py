@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from decimal import Decimal
+from math import inf
 from typing import Any
 
 import msgspec
@@ -13,12 +14,16 @@ from django.db.models.functions import Now
 
 from ..backends.connection_state import ConnectionState
 from ..conf import suggest
+from ..exceptions import InvalidKey
 from ..freshness.consumer import STALLED_AFTER, outboxes
 from ..freshness.database import Database
 from ..models.counters import CounterProgress, CounterStep
+from ..planning.dependency_keys import canonical
+from . import folding
+from .adding import watch_of
 from .buffer import Buffer
 from .contract import counters
-from .steps import decode_address
+from .steps import chunks, decode_address
 
 Problem = CounterStep.Problem
 SHOWN = 10
@@ -111,6 +116,42 @@ def discard(label: str) -> int:
         with state.untracked():
             deleted += (rows.exclude(problem="") if is_declared else rows).delete()[0]
     return deleted
+
+
+def erase(
+    database: Database, state: ConnectionState, tenant: object, tables: Collection[str], pk: object
+) -> None:
+    """Leave no step of a tenant's deleted rows, or else of the deleted row in these tables.
+
+    A row that still exists keeps its adds. Folding tells the two apart.
+    """
+    queue, known = CounterStep.objects.using(database.alias), counters()
+
+    def is_erased(label: str, text: str) -> bool:
+        try:
+            address = decode_address(text)
+            if tenant is not None:
+                return address.tenant == canonical(tenant)
+            contract = known.get(label)
+            if contract is None or watch_of(contract).table not in tables:
+                return False
+            return address.key == contract.identify((pk,))[1]
+        except (msgspec.DecodeError, InvalidKey):
+            return False
+
+    def among(problems: list[Problem]) -> Iterator[QuerySet[CounterStep]]:
+        listed = queue.filter(problem__in=problems).values_list("pk", "counter", "address")
+        ids = [id for id, label, text in listed if is_erased(label, text)]
+        return (queue.filter(pk__in=some) for some in chunks(ids))
+
+    if not state.is_open:  # A rollback would lose the adds that a fold takes out of Redis.
+        with state.untracked():
+            for rows in among([Problem.RANGE, Problem.REFUSED]):
+                rows.update(problem="", created=Now())
+        folding.fold(database, state, folding.When.NOW, inf)
+    with state.untracked():
+        for rows in among([Problem.GONE]):
+            rows.delete()
 
 
 def find(label: str) -> str:

@@ -210,7 +210,7 @@ class Folder:
             skip_locked=True, no_key=features.has_select_for_no_key_update
         )
         locked = steps.find_rows(contract, free, [*by_key], contract.field.name)
-        values = {key: int((row[1] or 0) * 10**contract.places) for key, row in locked.items()}
+        values = {key: contract.units_in(row[1]) for key, row in locked.items()}
         by_amount = defaultdict(list)
         for key in values:
             by_amount[sum(each.increase + each.decrease for each in by_key[key])].append(key)

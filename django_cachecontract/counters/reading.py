@@ -128,7 +128,6 @@ class TotalsRead(BoundCounter):
         contract = self.contract
         with bypass():
             rows = steps.find_rows(contract, self.tenants_rows(), keys, contract.field.name, also)
-        scale = 10**contract.places
         return {
-            key: (int((row[1] or 0) * scale), row[2]) for key, row in rows.items() if key in keys
+            key: (contract.units_in(row[1]), row[2]) for key, row in rows.items() if key in keys
         }

@@ -8,11 +8,13 @@ from hashlib import blake2b
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
-from django.db import OperationalError
+from django.core.exceptions import ValidationError
+from django.db import OperationalError, connections
 from django.db.models import QuerySet
 from django.db.transaction import atomic
 
 from ..backends.connection_state import ConnectionState
+from ..compat.connections import Connection
 from ..freshness.database import Database
 from ..models.counters import CounterProgress, CounterStep
 from .contract import MAX_STEP, CounterContract
@@ -154,6 +156,8 @@ def find_rows(
     names = [part.field.attname for part in contract.key_fields]
     listed, width = rows.order_by().values_list(*names, *columns), len(names)
     found: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+    connection = connections[rows.db]
+    keys = [key for key in keys if _can_be_sent(contract, connection, key)]
 
     def split(row: tuple[Any, ...]) -> tuple[Any, ...]:
         return contract.identify((row[:width],))[0], *row[width:]
@@ -166,6 +170,19 @@ def find_rows(
         if key not in found and any(isinstance(part, str) for part in key):
             found.update((key, split(row)) for row in listed.filter(pk=as_pk(key))[:1])
     return found
+
+
+def _can_be_sent(contract: CounterContract, connection: Connection, key: tuple[Any, ...]) -> bool:
+    """No row has a key that the driver refuses, and asking for it would fail the whole batch."""
+    try:
+        values = [
+            part.target.get_db_prep_value(value, connection)
+            for part, value in zip(contract.key_fields, key, strict=True)
+        ]
+    except (ValueError, ValidationError, ArithmeticError):
+        return False
+    numbers = (value for value in values if isinstance(value, int))
+    return connection.vendor != "sqlite" or all(-(2**63) <= each < 2**63 for each in numbers)
 
 
 def as_pk(key: tuple[Any, ...]) -> Any:

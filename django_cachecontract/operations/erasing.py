@@ -14,6 +14,7 @@ from ..backends.redis.client import RedisClient, redis_client
 from ..capture.delivery import publish
 from ..contracts import registry
 from ..contracts.model_contract import ModelContract
+from ..counters import controls as counters
 from ..freshness.database import Database
 from ..models import Outbox
 from ..monitoring import statistics
@@ -37,6 +38,7 @@ def erase(tenant: object = None, model: type[Model] | str | None = None, pk: obj
     names: set[bytes] = set()
 
     def forget(database: Database, state: ConnectionState) -> None:
+        counters.erase(database, state, tenant_id, tables, pk)  # First: a fold writes the outbox.
         if row_model:
             watches = database.catalog.watches
             own = {watch.key() for table in tables for watch in watches.get(table, ())}

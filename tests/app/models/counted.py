@@ -44,6 +44,14 @@ class Hashtag(models.Model):
         cache_contracts = [BufferedCounter(name="uses", field="uses", tenant=SHARED, **TERMS)]
 
 
+class Visitor(models.Model):
+    address = models.GenericIPAddressField(primary_key=True)
+    visits = models.IntegerField(default=0)
+
+    class Meta:
+        cache_contracts = [BufferedCounter(name="visits", tenant=SHARED, **TERMS)]
+
+
 # These have no contract.
 
 
