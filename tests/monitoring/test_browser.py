@@ -45,6 +45,8 @@ LOWEST_CONTRAST = """() => {
       return [Math.max(back / fore, fore / back), e.outerHTML];
     }).sort((a, b) => a[0] - b[0])[0];
 }"""
+# The admin's links fade from one colour to the next.
+FINISH_FADING = "() => document.getAnimations().forEach(fade => fade.finish())"
 OFF_SCREEN = """() => [...document.querySelectorAll(".cc :not(svg *)")]
   .filter(e => e.getBoundingClientRect().right > innerWidth).map(e => e.outerHTML)"""
 
@@ -100,7 +102,7 @@ def test_it_is_readable_in_light_and_dark_and_on_a_phone(browse):
             for scheme, width in [("light", 1280), ("dark", 1280), ("light", 340)]:
                 page.emulate_media(color_scheme=scheme)
                 page.set_viewport_size({"width": width, "height": 800})
-                page.wait_for_timeout(300)  # The admin's links fade from one colour to the next.
+                page.evaluate(FINISH_FADING)
                 backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
                 contrast, element = page.evaluate(LOWEST_CONTRAST)
                 assert contrast >= 4.5, (url, scheme, element)
