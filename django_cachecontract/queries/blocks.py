@@ -38,6 +38,8 @@ class Block:
         self.request: HttpRequest | None = request or (self.outer and self.outer.request)
         #: Whatever is under way that must read the present, such as an ``atomic()``.
         self.holds: list[object] = []
+        if self.outer and request is None:  # An outer block that has merely ended holds nothing.
+            self.holds += [each for each in self.outer.holds if each is not self.outer]
         #: Primary keys by table. None stands for any row.
         self._rows_written: dict[str, set[str | None] | None] = {}
 

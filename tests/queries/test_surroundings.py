@@ -3,7 +3,7 @@
 from unittest import mock
 
 import pytest
-from django.db import models
+from django.db import models, transaction
 from django.db.models.fields.json import KeyTextTransform
 from django.test import override_settings
 from django.test.utils import register_lookup
@@ -11,6 +11,7 @@ from django.utils import translation
 
 from django_cachecontract import cached_queries
 from tests.app.models.debates import Chamber, Debate, Keyword
+from tests.queries.conftest import is_cached
 
 pytestmark = pytest.mark.stacks("sqlite-embedded")
 
@@ -79,3 +80,12 @@ def test_a_read_only_database_is_not_taken_for_a_replica(stack, data):
         for _ in range(3):
             with cached_queries():
                 assert Chamber.objects.count() == 0
+
+
+def test_an_inner_block_does_not_undo_an_atomic_block(data):
+    @cached_queries()
+    def helper():
+        return Debate.objects.count()
+
+    assert is_cached(helper)
+    assert not is_cached(transaction.atomic(helper))
