@@ -10,6 +10,7 @@ from itertools import islice
 from typing import Any
 
 from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.backends.base.operations import BaseDatabaseOperations
 from django.utils.encoding import force_str
 
 Connection = BaseDatabaseWrapper
@@ -47,7 +48,12 @@ def log_statements_as_sent(connection: Connection) -> None:
 
     def last_executed_query(ask: Callable[..., Any], cursor: Any, sql: Any, params: Any) -> Any:
         if isinstance(cursor, Replay) and cursor.stands_for and hasattr(cursor, "mogrify"):
-            return force_str(cursor.mogrify(*cursor.stands_for), errors="replace")
+            try:
+                return force_str(cursor.mogrify(*cursor.stands_for), errors="replace")
+            except (TypeError, ValueError, connection.Database.Error):  # type: ignore[attr-defined]
+                # The driver has refused a parameter, or it is mysqlclient and can't show bytes.
+                generic = BaseDatabaseOperations.last_executed_query
+                return generic(connection.ops, cursor, *cursor.stands_for)
         return ask(cursor, sql, params)
 
     intercept(connection.ops, "last_executed_query", last_executed_query)
@@ -102,6 +108,7 @@ class Replay(StandIn):
     """Gives the caller the result that it asked for, until the cursor's next statement."""
 
     lastrowid: int
+    statusmessage: str
 
     def __init__(self, wrapper: Any, stands_for: tuple[str, Any] | None = None) -> None:
         #: The SQL and parameters that were sent, if we ran something else in their place.

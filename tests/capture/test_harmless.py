@@ -5,11 +5,12 @@ from contextlib import nullcontext
 from unittest import mock
 
 import pytest
-from django.db import ProgrammingError, connection, transaction
+from django.db import DataError, ProgrammingError, connection, transaction
 from django.db.models import F
 from django.test.utils import CaptureQueriesContext
 
 from django_cachecontract import scope, tenant
+from django_cachecontract.compat.connections import Replay
 from django_cachecontract.context import current_scope
 from django_cachecontract.freshness.database import open_database
 from django_cachecontract.models import Outbox
@@ -81,6 +82,47 @@ def test_logs_and_wrappers_see_the_applications_own_statements(stack, ticket):
 
     Diary.objects.create(text="old")
     assert writes(Ticket) == writes(Diary)
+
+
+@on_mariadb
+def test_logging_a_write_survives_a_driver_that_cant_show_its_parameters(stack, ticket):
+    # As mysqlclient does for bytes that aren't UTF-8.
+    error = UnicodeDecodeError("utf-8", b"\xff", 0, 1, "invalid start byte")
+    with (
+        mock.patch.object(Replay, "mogrify", side_effect=error, create=True),
+        CaptureQueriesContext(connection) as log,
+    ):
+        assert rename(ticket) == 1
+    [logged] = [query["sql"] for query in log]
+    assert "UPDATE" in logged and "'new'" in logged and "cachecontract" not in logged
+    assert cached(ticket) == "new"
+
+
+@on_postgres
+def test_a_parameter_that_the_driver_refuses_raises_djangos_error_while_logging(stack, ticket):
+    with CaptureQueriesContext(connection), pytest.raises(DataError, match="NUL"):
+        rename(ticket, "\0")
+
+
+@on_postgres
+def test_the_status_message_is_that_of_the_applications_statement(stack, ticket):
+    def messages(model, **values):
+        seen = []
+
+        def watch(execute, sql, params, many, context):
+            result = execute(sql, params, many, context)
+            if sql.startswith(("INSERT", "UPDATE", "DELETE")) and "cachecontract" not in sql:
+                seen.append(context["cursor"].statusmessage)
+            return result
+
+        with connection.execute_wrapper(watch):
+            model.objects.create(text="old", **values)
+            model.objects.update(text="new")
+            model.objects.all().delete()
+        return seen
+
+    expected = ["INSERT 0 1", "UPDATE 2", "DELETE 2"]
+    assert messages(Ticket, shop_id=ticket.shop_id) == expected
 
 
 def commented(execute, sql, *rest):

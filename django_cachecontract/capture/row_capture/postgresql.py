@@ -65,9 +65,11 @@ class OneStatement(RowCapture):
         if self.statement.returning:
             width = len(rows[0] if rows else cursor.description) - len(self.known) - 1
             replay.show(rows, width, len(rows))
-            return Change.decode(rows[0][-1]) if rows else None
-        replay.show((), 0, rows[0][1] if rows else 0)
-        return Change.decode(rows[0][0]) if rows else None
+        else:
+            replay.show((), 0, rows[0][1] if rows else 0)
+        verb = "INSERT 0" if self.statement.verb == "INSERT" else self.statement.verb
+        replay.statusmessage = f"{verb} {replay.rowcount}"
+        return Change.decode(rows[0][-1 if self.statement.returning else 0]) if rows else None
 
     @cached_property
     def _parts(self) -> tuple[str, str, str]:
