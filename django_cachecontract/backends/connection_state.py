@@ -207,7 +207,13 @@ class ConnectionState:
             is_needed = connection.vendor != "sqlite" or self.dialect.in_transaction(connection)
             if connection.connection and is_needed:
                 # Past other people's wrappers, which may be what failed.
-                connection.connection.cursor().execute("ROLLBACK")
+                cursor = connection.connection.cursor()
+                cursor.execute("ROLLBACK")
+                if connection.vendor == "mysql":
+                    # Interrupted before it read a reply, PyMySQL stays one reply behind.
+                    cursor.execute("SELECT 'in step'")
+                    if cursor.fetchone() != ("in step",):
+                        raise ConnectionError("The driver's replies are out of step.")
         except Exception:  # Closing rolls back too. The changes are delivered, just in case.
             self.committed()
             connection.close()

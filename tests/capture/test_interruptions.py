@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from itertools import count
+from unittest import mock
 
 import pytest
 from django.db import IntegrityError, connection, transaction
@@ -96,3 +97,21 @@ def test_a_timeout_at_every_line_of_rarer_writes(stack, write):
 @pytest.mark.stacks("postgres-redis")
 def test_a_soft_time_limit_at_every_line_is_never_swallowed(stack):
     check_every_line(stack, in_a_transaction, SoftTimeLimit)
+
+
+@pytest.mark.stacks("mariadb-embedded")
+def test_a_timeout_that_leaves_a_reply_unread_doesnt_give_it_to_the_next_write(stack):
+    ticket = new_ticket()
+    update(ticket, 1)
+    driver = connection.connection
+    send = driver._execute_command
+
+    def send_and_time_out(command, sql):
+        send(command, sql)
+        if "START TRANSACTION" in str(sql):
+            raise Timeout
+
+    with mock.patch.object(driver, "_execute_command", send_and_time_out), pytest.raises(Timeout):
+        update(ticket, 2)
+    assert Ticket.objects.filter(pk=ticket.pk).update(lane=3) == 1
+    assert Ticket.objects.get().lane == 3
