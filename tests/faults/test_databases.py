@@ -1,6 +1,9 @@
 """Replicas, several databases, PgBouncer, SQLite's locks and MariaDB's collation."""
 
+import signal
+
 import pytest
+from django.core.management import call_command
 from django.db import connection, connections, transaction
 from django.db.models import F
 
@@ -23,7 +26,7 @@ from tests.faults.tools import (
     write_and_deliver,
     write_without_delivery,
 )
-from tests.harness import PostgreSQL, wait_until
+from tests.harness import MariaDB, PostgreSQL, wait_until
 
 
 class Router:
@@ -80,6 +83,32 @@ def test_a_lagging_replica_never_fills_the_cache(stack, settings):
     control.execute("SELECT pg_wal_replay_resume()")
     wait_until(lambda: Queue.objects.get().name == "new")
     assert (read(ticket, "patient"), queues(ticket)) == ("new", ["new"])
+
+
+@pytest.mark.stacks("mariadb-embedded")
+def test_a_reader_that_sets_only_innodb_read_only_is_never_cached(stack):
+    """As Aurora's readers do."""
+    server = stack.enter_context(MariaDB())
+    with server.connect() as control:
+        control.query(f"CREATE DATABASE {connection.settings_dict['NAME']}")
+    stack.connect("default", PORT=server.port)
+    for run_syncdb in (False, True):  # The test app's tables point to those that have migrations.
+        call_command("migrate", run_syncdb=run_syncdb, verbosity=0)
+    ticket = new_ticket()
+    warm(ticket, "patient")
+    connection.close()
+    server.stop_signal = signal.SIGTERM  # A read-only InnoDB can't recover from a crash.
+    server.stop()
+    server.arguments = ["--innodb-read-only"]
+    server.start()
+    stack.forget()
+
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT @@read_only, @@innodb_read_only")
+        assert cursor.fetchone() == (0, 1)
+    assert read(ticket, "patient") == "old"
+    assert not is_hit(ticket, "patient")
+    assert drain() == 0
 
 
 @pytest.mark.stacks("sqlite-embedded", "postgres-redis")
