@@ -83,7 +83,8 @@ def gauges(
         ("gone", "Amounts whose row was gone.", "gone"),
     ):
         values = {(c.label, c.owner, c.database): getattr(c, attribute) for c in counted}
-        yield f"counter_{name}", text, ["counter", "owner", "database"], values
+        # Prometheus's linter refuses the word "counter" in a metric's name.
+        yield f"buffered_{name}", text, ["counter", "owner", "database"], values
     for name, text, attribute in (
         ("backlog", "Changes that it hasn't looked at.", "backlog"),
         ("lag_seconds", "The age of the oldest.", "lag"),

@@ -11,6 +11,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from django_cachecontract.monitoring import health, statistics
 from django_cachecontract.reads import events
 from django_cachecontract.signals import alert_raised
+from tests.app.models.counted import Genre
+from tests.events.conftest import listen, no_subscribers  # noqa: F401
 from tests.harness import find_program
 from tests.monitoring.helpers import LABEL, OWNER, add_sample, failing, make_gauge, read
 from tests.monitoring.urls import MANUAL, example
@@ -44,7 +46,8 @@ def test_metrics_add_up_over_workers_and_outlive_pruning(stack, client, skip_ahe
     }
     assert by_outcome == {"miss": 1, "redis": 1, "process": 5}
     assert {name for sample in samples for name in sample.labels} <= {
-        "contract", "owner", "outcome", "reason", "event", "database", "kind", "level", "subject"
+        "contract", "owner", "outcome", "reason", "event", "database", "kind", "level", "subject",
+        "counter", "subscriber",
     }  # fmt: skip
 
     skip_ahead(3 * 86_400)
@@ -59,7 +62,8 @@ def test_with_the_database_down_metrics_say_so_and_no_counter_falls(stack, clien
     assert not [s for s in samples if s.name.endswith("_total")]
 
 
-def test_the_manual_names_every_metric_and_no_other(stack, client):
+def test_the_manual_names_every_metric_and_no_other(stack, client, listen):  # noqa: F811
+    listen(Genre)
     read(make_gauge())
     add_sample({"stale": 1, "stale:error": 1, "throttled": 1})
     assert set(re.findall(r"\bcachecontract_[a-z_]+", MANUAL)) == {s.name for s in scrape(client)}

@@ -55,7 +55,7 @@ def test_a_counters_backlog_is_shown_everywhere(clip):
     assert by_label["app.Clip.views"]["backlog"] == 3
     assert "| Backlog | 3 adds, the oldest for" in command("cards", "app.clip.views")
     assert "at most 600 s of adds" in command("cards", "app.Clip.plays", "--format", "json")
-    sample = 'counter_backlog{counter="app.Clip.views",database="default",owner="tests"} 3.0'
+    sample = 'buffered_backlog{counter="app.Clip.views",database="default",owner="tests"} 3.0'
     assert sample in metrics(RequestFactory().get("/")).text
     fold()
     assert not alerts()
