@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ..contracts import registry
 from ..monitoring import wording
 from ..monitoring.wording import duration, percent
 from .advice import Advice, ModelAdvice
@@ -25,6 +26,8 @@ def summary(advice: Advice) -> list[str]:
     ]
     if advice.other_reads:
         found[0] += f" {advice.other_reads:,} more were of kinds that are never cached."
+    if registry.contracts():
+        found[0] += " Reads that the cache already answers aren't counted."
     if advice.hit_rate is None:
         found.append("Nothing that was recorded is worth caching.")
     else:

@@ -10,7 +10,7 @@ from django.db import connection
 from django.test import Client
 
 from django_cachecontract import tallies
-from django_cachecontract.advisor import advice, observer, recordings
+from django_cachecontract.advisor import advice, observer, recordings, report
 from django_cachecontract.compat.statements import statement_listeners
 from django_cachecontract.contracts.model_contract import ModelContract
 from django_cachecontract.models.recordings import Recording, RecordingPart
@@ -192,3 +192,8 @@ def test_the_hit_rate_that_follows_is_the_one_predicted(stack, rows):
     actual = worker.call(hit_rate_of, rows, seed=1)
     print(f"predicted {found.hit_rate:.1%}, actual {actual:.1%}")
     assert 0.7 < actual < 0.95 and abs(actual - found.hit_rate) < 0.05
+
+
+def test_it_says_that_what_is_cached_already_is_left_out(stack, rows):
+    said = " ".join(report.summary(record(stack, rows, count=2, processes=1)))
+    assert "Reads that the cache already answers aren't counted." in said
