@@ -169,7 +169,8 @@ def test_deployment_checks_name_each_missing_beat_entry(stack):
 
     assert missing() == []
     with mock.patch.dict(current_app.conf.beat_schedule, clear=True):
-        assert missing() == (["drain_outbox", "refresh_ahead"] if stack.redis else [])
+        # The test project has a counter, which the drain folds even without Redis.
+        assert missing() == ["drain_outbox", *["refresh_ahead"] * bool(stack.redis)]
         edge = {"BACKEND": "django_cachecontract.http.backends.Backend"}
         with override_settings(CACHECONTRACT={"EDGE": edge}):
             assert "purge_edge" in missing()
