@@ -96,7 +96,8 @@ class Memory:
         self.partitions: dict[Hashable, TenantPartition] = {}
         #: Hashes of slots that were evicted lately, to tell an eviction from a cold miss.
         self.evicted: LRUCache[int, bool] = LRUCache(10_000)
-        self._lock = threading.Lock()
+        # Reentrant, because on Python 3.14 a signal handler can leave it held by its own thread.
+        self._lock = threading.RLock()
 
     def put(self, tenant: Hashable, slot: Hashable, entry: Entry) -> TenantPartition:
         with self._lock:

@@ -43,7 +43,8 @@ class Slot:
 class Totals:
     def __init__(self) -> None:
         self._slots: OrderedDict[Hashable, Slot] = OrderedDict()
-        self._lock = threading.Lock()
+        # Reentrant, because on Python 3.14 a signal handler can leave it held by its own thread.
+        self._lock = threading.RLock()
 
     def slot(self, row: Hashable) -> Slot:
         with self._lock:

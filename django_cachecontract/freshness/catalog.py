@@ -76,7 +76,8 @@ class Catalog:
         self._is_listed = False
         self._relocate = False
         self._usual_path: object = None
-        self._lock = threading.Lock()
+        # Reentrant, because on Python 3.14 a signal handler can leave it held by its own thread.
+        self._lock = threading.RLock()
 
     def is_current(self, max_age: float = MAX_AGE) -> bool:
         return self.checked >= self.changed and clock.now() - self.checked < max_age

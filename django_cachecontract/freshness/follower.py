@@ -65,7 +65,8 @@ class Follower:
         self._cursor: int | None = None
         #: Outbox ids heard of after the cursor. If one vanishes, the database was restored.
         self._seen: set[int] = set()
-        self._state = threading.Lock()
+        # Reentrant, because on Python 3.14 a signal handler can leave it held by its own thread.
+        self._state = threading.RLock()
         self._following = threading.RLock()
 
     def is_within(self, max_stale: float) -> bool:

@@ -1,6 +1,6 @@
 """An exception at any line of the write path harms neither that write's record nor the next."""
 
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from itertools import count
 from unittest import mock
 
@@ -9,8 +9,10 @@ from django.db import IntegrityError, connection, transaction
 
 from django_cachecontract import scope, tenant
 from django_cachecontract.backends.connection_state import ConnectionState
+from django_cachecontract.backends.memory import memory
+from django_cachecontract.freshness.database import open_database
 from tests.app.models.faults import Ticket
-from tests.faults.tools import new_ticket
+from tests.faults.tools import new_ticket, read, write_and_deliver
 from tests.harness.interrupts import SoftTimeLimit, Timeout, at_every_line
 
 WRITE_PATH = ("capture/", "backends/connection_state", "backends/transaction", "compat/conn")
@@ -115,3 +117,17 @@ def test_a_timeout_that_leaves_a_reply_unread_doesnt_give_it_to_the_next_write(s
         update(ticket, 2)
     assert Ticket.objects.filter(pk=ticket.pk).update(lane=3) == 1
     assert Ticket.objects.get().lane == 3
+
+
+@pytest.mark.stacks("sqlite-embedded")
+def test_a_lock_that_an_interruption_left_held_doesnt_hang_its_own_thread(stack):
+    """Python 3.14 can run a signal handler after `with` takes a lock and before it protects it."""
+    ticket = new_ticket()
+    database, _ = open_database("default")
+    with ExitStack() as left_held:
+        for lock in (database.follower._state, database.catalog._lock, memory()._lock):
+            for _ in range(2):  # The second shows at once what would otherwise hang.
+                assert lock.acquire(blocking=False)
+                left_held.callback(lock.release)
+        write_and_deliver(ticket, "new")
+        assert read(ticket) == "new"

@@ -44,7 +44,8 @@ class Breaker:
         self._check_health = check_health
         self._pause = FIRST_PAUSE
         self._retry_at = clock.NEVER
-        self._lock = threading.Lock()
+        # Reentrant, because on Python 3.14 a signal handler can leave it held by its own thread.
+        self._lock = threading.RLock()
 
     @property
     def would_allow(self) -> bool:
