@@ -17,7 +17,7 @@ def _text(label: str, help_text: str) -> forms.CharField:
     return forms.CharField(label=label, help_text=help_text, required=False, max_length=1000)
 
 
-class Control(forms.Form):
+class ControlForm(forms.Form):
     title: str
     #: What will happen, for the confirmation page.
     effect: str
@@ -56,7 +56,7 @@ class Control(forms.Form):
         return f"{self.record()}?"
 
 
-class _Switching(Control):
+class _Switching(ControlForm):
     mode: str
 
     def apply(self) -> list[str]:
@@ -66,7 +66,7 @@ class _Switching(Control):
         return [f"Now {first}" if self.contract else first, *rest]
 
 
-class Disable(_Switching):
+class DisableForm(_Switching):
     title, mode = "Disable", "off"
     effect = (
         "Reads go to the database, in every process, within max_stale. "
@@ -74,7 +74,7 @@ class Disable(_Switching):
     )
 
 
-class Enable(_Switching):
+class EnableForm(_Switching):
     title, mode = "Enable", "on"
     effect = (
         "This ends a canary and shadow mode too, and drops what shadow mode had cached. The switch "
@@ -83,7 +83,7 @@ class Enable(_Switching):
     )
 
 
-class Canary(_Switching):
+class CanaryForm(_Switching):
     title, mode, verb = "Canary", "on", "Serve"
     effect = (
         "That share of tenants, always the same ones, uses the cache. The others don't. "
@@ -107,7 +107,7 @@ class Canary(_Switching):
         return f"{self.verb} {self.target} for {self.cleaned_data['percent']}% of tenants"
 
 
-class Shadow(Canary):
+class ShadowForm(CanaryForm):
     title, mode, verb = "Shadow", "shadow", "Shadow"
     effect = "Every read goes to the database, while would-be hits and mismatches are counted."
     percent = forms.IntegerField(
@@ -115,7 +115,7 @@ class Shadow(Canary):
     )
 
 
-class Purge(Control):
+class PurgeForm(ControlForm):
     title = "Purge"
     effect = "Those entries are loaded again at their next read. A CDN drops its pages too."
 
@@ -157,7 +157,7 @@ class Purge(Control):
         return f"{key}{self.target}" + (f" for tenant {tenant}" if tenant else "")
 
 
-class Erase(Control):
+class EraseForm(ControlForm):
     title = "Erase"
     effect = (
         "Its cached bytes leave Redis, the outbox, the statistics and each process's memory. "
@@ -191,6 +191,7 @@ class Erase(Control):
         return f"tenant {given['tenant']}" if given["tenant"] else f"a row of {given['model']}"
 
 
-CONTROLS: dict[str, type[Control]] = {
-    control.title.lower(): control for control in (Enable, Disable, Canary, Shadow, Purge, Erase)
+CONTROLS: dict[str, type[ControlForm]] = {
+    control.title.lower(): control
+    for control in (EnableForm, DisableForm, CanaryForm, ShadowForm, PurgeForm, EraseForm)
 }

@@ -12,7 +12,7 @@ from ..events import registry
 from ..monitoring import queues, wording
 from ..monitoring.health import Report
 from ..operations.subjects import Subject
-from .controls import Control
+from .controls import ControlForm
 
 
 def tables(report: Report) -> list[dict[str, Any]]:
@@ -47,7 +47,7 @@ def tables(report: Report) -> list[dict[str, Any]]:
     ]
 
 
-class _OnSubscriber(Control):
+class _OnSubscriber(ControlForm):
     for_contracts = False
     name = forms.CharField(label="Subscriber", max_length=255)
 
@@ -88,7 +88,7 @@ class Resend(_OnSubscriber):
     effect = "Its next run tells it to read every row of its models again, which may be heavy."
 
 
-class _OnCounter(Control):
+class _OnCounter(ControlForm):
     for_contracts = False
     name = forms.CharField(label="Counter", max_length=255)
 
@@ -117,6 +117,6 @@ class Discard(_OnCounter):
         return [f"Deleted {wording.count(counters.discard(self.cleaned_data['name']), 'amount')}."]
 
 
-CONTROLS: dict[str, type[Control]] = {
+CONTROLS: dict[str, type[ControlForm]] = {
     control.__name__.lower(): control for control in (Pause, Resume, Resend, Retry, Discard)
 }

@@ -29,7 +29,7 @@ from ..monitoring import storage
 from ..operations import actions
 from ..operations.controls import OperationFailed
 from . import advisor, pages, queues
-from .controls import CONTROLS, Control
+from .controls import CONTROLS, ControlForm
 
 LOG_PATIENCE = 1.0
 
@@ -108,7 +108,7 @@ class DashboardAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         context = {"form": form, "back": back, "confirming": form.is_valid() or not form.fields}
         return self._render(request, "control", form.title, context, contract)
 
-    def _apply(self, request: HttpRequest, form: Control) -> bool:
+    def _apply(self, request: HttpRequest, form: ControlForm) -> bool:
         try:
             with actions.recorded(form.record(), form.contract, request.user.get_username()):
                 result = form.apply()
@@ -122,7 +122,7 @@ class DashboardAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         self.message_user(request, text, messages.SUCCESS if is_found else messages.WARNING)
         return True
 
-    def _log(self, request: HttpRequest, form: Control, text: str) -> None:
+    def _log(self, request: HttpRequest, form: ControlForm, text: str) -> None:
         """For the admin's "Recent actions". A locked database mustn't hide the result."""
         with suppress(db.Error), storage.writing(LOG_PATIENCE):
             LogEntry.objects.create(

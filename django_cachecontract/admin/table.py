@@ -20,19 +20,19 @@ _RARELY = 0.2
 PAGE_ROWS = 100
 
 
-class Status(NamedTuple):
+class StatusLabel(NamedTuple):
     tone: str
     text: str
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
     contract: ContractHealth
-    status: Status
+    status: StatusLabel
 
 
 class TableColumn(NamedTuple):
     title: str
-    sort_key: Callable[[Row], Any]
+    sort_key: Callable[[TableRow], Any]
     is_number: bool = True
 
 
@@ -49,21 +49,21 @@ COLUMNS = {
 }
 
 
-def status_of(contract: ContractHealth, report: Report) -> Status:
+def status_of(contract: ContractHealth, report: Report) -> StatusLabel:
     for alert in report.alerts:
         if alert.subject == contract.label:
-            return Status(alert.level, alert.title)
+            return StatusLabel(alert.level, alert.title)
     if switch := switch_of(contract):
-        return Status("switched", switch)
+        return StatusLabel("switched", switch)
     if contract.obstacle:
-        return Status("advice", f"Not cached: {contract.obstacle}")
+        return StatusLabel("advice", f"Not cached: {contract.obstacle}")
     if contract.hit_rate is None:
-        return Status("quiet", "Bypassed" if contract.reads else "No reads")
+        return StatusLabel("quiet", "Bypassed" if contract.reads else "No reads")
     if contract.hit_rate < (contract.hit_rate_target or 0):
-        return Status("advice", "Under target")
+        return StatusLabel("advice", "Under target")
     if contract.hit_rate < _RARELY and not contract.hit_rate_target:
-        return Status("quiet", "Rarely hits")
-    return Status("good", "Healthy")
+        return StatusLabel("quiet", "Rarely hits")
+    return StatusLabel("good", "Healthy")
 
 
 def switch_of(contract: ContractHealth) -> str:
@@ -73,7 +73,7 @@ def switch_of(contract: ContractHealth) -> str:
     return "Disabled" if contract.mode == "off" else f"Shadow{share}"
 
 
-def _matches(row: Row, query: QueryDict) -> bool:
+def _matches(row: TableRow, query: QueryDict) -> bool:
     contract, status = row
     text = f"{contract.label} {contract.owner} {status.text}".casefold()
     return (
@@ -89,7 +89,7 @@ def build(report: Report, query: QueryDict, url_of: Callable[[str], str]) -> dic
     chosen, descending = order.removeprefix("-"), order.startswith("-")
     if chosen not in COLUMNS:
         chosen, descending = "status", False
-    rows = [Row(contract, status_of(contract, report)) for contract in report.contracts]
+    rows = [TableRow(contract, status_of(contract, report)) for contract in report.contracts]
     choices = {
         "owner": sorted(Counter(row.contract.owner for row in rows).items()),
         "status": sorted(Counter(row.status.text for row in rows).items()),
@@ -116,7 +116,7 @@ def build(report: Report, query: QueryDict, url_of: Callable[[str], str]) -> dic
     return {"headers": headers, "body": body, "page": page, "filters": filters}
 
 
-def _html(row: Row, url_of: Callable[[str], str]) -> SafeString:
+def _html(row: TableRow, url_of: Callable[[str], str]) -> SafeString:
     contract, target = row.contract, row.contract.hit_rate_target
     whose = {"own": "its own switch", "every contract": "the switch for every contract"}
     by = " and ".join(whose[each] for each in contract.switched_by)

@@ -26,10 +26,7 @@ from .databases import DIALECTS
 from .databases.base import Dialect
 from .databases.sqlite_lag import SQLiteLag
 from .search_path import SearchPath
-from .search_path import schema_switching as schema_switching
-from .transaction import Beginning, Control, Pending, PendingChanges, Transaction
-from .transaction import Sight as Sight
-from .transaction import Stamp as Stamp
+from .transaction import Beginning, Control, Pending, PendingChanges, Sight, Transaction
 
 #: The dependency keys that open transactions have changed, by connection. A hit that involves none
 #: of them needn't look at its own connection, which async code couldn't do without a thread hop.

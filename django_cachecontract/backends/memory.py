@@ -102,7 +102,8 @@ class Memory:
     def put(self, tenant: Hashable, slot: Hashable, entry: Entry) -> TenantPartition:
         with self._lock:
             partition = self.partitions.get(tenant)
-            if entry.size > self.capacity / 2:  # It would push out too much, and then itself.
+            # An entry this large would evict most others, and soon be evicted itself.
+            if entry.size > self.capacity / 2:
                 return partition or NO_PARTITION
             if partition is None:
                 partition = self.partitions[tenant] = TenantPartition()

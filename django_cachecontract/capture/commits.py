@@ -95,7 +95,8 @@ class Commits:
     def _commit(self, commit: Callable[[], None]) -> None:
         state = self.state
         if self.connection.in_atomic_block:
-            return commit()  # Django refuses, and the transaction goes on.
+            # Django raises for a commit() inside atomic(), and the transaction stays open.
+            return commit()
         self.before_commit()
         try:
             commit()
@@ -123,7 +124,8 @@ class Commits:
         try:
             rollback()
         except db.Error:
-            if not self.connection.in_atomic_block:  # There Django refuses, and it goes on.
+            # Inside atomic(), Django raises without rolling back, so the transaction stays open.
+            if not self.connection.in_atomic_block:
                 self.state.rolled_back()
             raise
         self.ended(committed=False)

@@ -105,7 +105,8 @@ def deliver(state: ConnectionState, database: Database, pending: list[Pending]) 
         scope.note_written(keys)
     delivered = database.follower.deliver(keys, [i.outbox_id for i in pending if i.outbox_id])
     for other in list(databases.values()):
-        if other is not database and other.identity == database.identity:  # Another route to it.
+        # Another alias of the same database has entries of its own to invalidate.
+        if other is not database and other.identity == database.identity:
             other.follower.hear(keys)
             other.follower.leave()
     events = tallies.project.events

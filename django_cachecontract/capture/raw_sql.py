@@ -54,7 +54,8 @@ def _follow_control(commits: Commits, kind: str, name: str) -> None:
             forget_schema(state)
     elif kind != "begin" or commits.connection.vendor == "mysql":
         goes_on = kind == "begin" or ("CHAIN" in name and "NO" not in name)
-        if kind == "begin":  # MySQL's commits, and unlocks the tables.
+        # On MySQL, BEGIN commits the open transaction and ends LOCK TABLES.
+        if kind == "begin":
             state.session_changed("LOCK TABLES", entered=False)
         commits.ended(committed=kind != "rollback", can_query=not goes_on)
         return state.follow_driver(default=goes_on)

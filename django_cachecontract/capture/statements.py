@@ -13,7 +13,7 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
-from ..planning.lexer import Kind, Reading, Token, readings, tokens_of
+from ..planning.lexer import Reading, Token, TokenKind, readings, tokens_of
 
 _MAX_REMEMBERED_LENGTH = 4_000
 
@@ -111,7 +111,7 @@ def _write(sql: str, tokens: list[Token]) -> Write | None:
     verb, tokens = opening[0], tokens[len(opening) :]
     length = 3 if _texts(tokens[1:2]) == ["."] else 1
     target, tokens = tokens[:length], tokens[length:]
-    if len(target) < length or any(part.kind is not Kind.QUOTED_NAME for part in target[::2]):
+    if len(target) < length or any(part.kind is not TokenKind.QUOTED_NAME for part in target[::2]):
         return None
     body, *returning = _split(tokens, "RETURNING")
     middle, *where = _split(body, "WHERE")
@@ -191,7 +191,7 @@ def _upserted(conflict: list[Token]) -> tuple[str, ...] | None:
 
 def _assigned(outer: list[Token]) -> tuple[str, ...] | None:
     parts = _split(outer, ",")
-    if all(len(p) > 2 and p[0].kind is Kind.QUOTED_NAME and p[1].text == "=" for p in parts):
+    if all(len(p) > 2 and p[0].kind is TokenKind.QUOTED_NAME and p[1].text == "=" for p in parts):
         return tuple(part[0].name for part in parts)
     return None
 
@@ -206,7 +206,7 @@ def _pinned(sql: str, where: list[Token]) -> Iterator[str]:
         length = 5 if _texts(condition[3:4]) == ["."] else 3
         path = condition[:length]
         is_column = _texts(path[1:2]) == ["."] and all(
-            p.kind is Kind.QUOTED_NAME for p in path[::2]
+            p.kind is TokenKind.QUOTED_NAME for p in path[::2]
         )
         if is_column and sql[path[-1].end : condition[-1].end] in (" = %s", " IN (%s)"):
             yield path[-1].name
@@ -314,7 +314,7 @@ def _statements(tokens: list[Token], vendor: str) -> list[list[str]]:
         words = _texts(part[start:])
         if words[:1] == ["DO"]:  # Its string is code, which runs now.
             for token in part:
-                if token.kind is Kind.STRING:
+                if token.kind is TokenKind.STRING:
                     quote = (
                         token.text[: token.text.index("$", 1) + 1] if token.text[0] == "$" else "'"
                     )

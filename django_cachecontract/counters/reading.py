@@ -9,7 +9,7 @@ from django import db
 from django.db.models import Subquery, Value
 
 from .. import clock, tallies
-from ..backends.connection_state import Sight
+from ..backends.transaction import Sight
 from ..compat.commit_hooks import first_hooks, will_run_hooks
 from ..context import bypass, bypassing, current_scope, next_sequence
 from ..models.counters import CounterProgress

@@ -40,7 +40,7 @@ class Slot:
     unsure: int = 0
 
 
-class Totals:
+class KnownTotals:
     def __init__(self) -> None:
         self._slots: OrderedDict[Hashable, Slot] = OrderedDict()
         # Reentrant, because on Python 3.14 a signal handler can leave it held by its own thread.
@@ -76,6 +76,6 @@ class Totals:
             self._slots.pop(row, None)
 
 
-totals = cache(Totals)
+totals = cache(KnownTotals)
 on_reset(totals.cache_clear)
 memory.on_clear.append(totals.cache_clear)

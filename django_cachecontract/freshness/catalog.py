@@ -19,8 +19,7 @@ from ..outbox import log
 from ..planning.dependency_keys import digest_of
 from ..planning.watches import Watch, Watches, by_table
 from . import listing
-from .listing import LISTING_DELAY as LISTING_DELAY
-from .listing import MAX_AGE as MAX_AGE
+from .listing import LISTING_DELAY, MAX_AGE
 from .table_facts import TableFactsCache
 
 

@@ -27,10 +27,11 @@ from ..planning.dependency_keys import SWITCHES
 from ..planning.plans import Plan
 from ..planning.tables import has_one_spelling, table_name
 from ..planning.watches import Watch
-from .catalog import LISTING_DELAY, MAX_AGE, Catalog
+from .catalog import Catalog
 from .chores import Chores
 from .follower import Follower
 from .ledger_follower import LedgerFollower
+from .listing import LISTING_DELAY, MAX_AGE
 from .planned import Plans
 
 logger = logging.getLogger("django_cachecontract")

@@ -32,7 +32,8 @@ from ..backends.connection_state import ConnectionState
 from ..backends.redis.ledger import DrainStart, Ledger
 from ..outbox import log
 from ..planning.dependency_keys import EVERYTHING
-from .catalog import MAX_AGE, Catalog
+from .catalog import Catalog
+from .listing import MAX_AGE
 
 
 class Step(NamedTuple):

@@ -12,9 +12,10 @@ from contextlib import suppress
 from typing import TypeVar
 
 from .. import clock
-from ..backends.connection_state import ConnectionState, Sight, Stamp
+from ..backends.connection_state import ConnectionState
 from ..backends.memory import memory
 from ..backends.redis.ledger import Found, Ledger
+from ..backends.transaction import Sight, Stamp
 from ..context import next_sequence
 from ..outbox import log
 from ..planning.dependency_keys import ERASE, EVERYTHING, SWITCHES

@@ -17,18 +17,19 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from .. import clock, tallies
-from ..backends.connection_state import ConnectionState, Sight, Stamp
+from ..backends.connection_state import ConnectionState
 from ..backends.memory import memory
 from ..backends.redis.breaker import RedisUnavailable
 from ..backends.redis.ledger import (
     DrainStart,
     Found,
     Ledger,
-    Report,
+    LedgerReport,
     offset_of,
     parse_number,
     split_keys,
 )
+from ..backends.transaction import Sight, Stamp
 from ..context import next_sequence
 from ..outbox import log
 from ..planning.dependency_keys import ERASE, EVERYTHING, SWITCHES
@@ -112,7 +113,8 @@ class LedgerFollower(Follower):
                 heard_back = self._absorb(question, report) is not None
         finally:
             if not heard_back:
-                self.leave()  # Redis may still hold what we replaced.
+                # Redis may not have invalidated what this write changed, so stop reading it.
+                self.leave()
         return delivered
 
     def fetch(
@@ -132,7 +134,8 @@ class LedgerFollower(Follower):
                 found += more
                 if (after := self._absorb(question, report)) is None:
                     break
-                # If another thread has heard later news, only our earlier moment is safe.
+                # Redis judged these entries as of this reply. If another thread has since heard of
+                # later invalidations, date them from before the fetch, so that those still apply.
                 head = report.position if report else question.position
                 valid_at.append((after if after.position == head else before).sequence)
             else:
@@ -167,7 +170,7 @@ class LedgerFollower(Follower):
         """A promoted replica or a restarted server may have our position, and not what followed."""
         return self._reconnections != self.ledger.redis.reconnections
 
-    def _absorb(self, question: Question, report: Report | None) -> Stamp | None:
+    def _absorb(self, question: Question, report: LedgerReport | None) -> Stamp | None:
         """Apply the ledger's answer. Returns the stamp after it, or None if it was of no use.
 
         In a quiet spell, no report means no news.

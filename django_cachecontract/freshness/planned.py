@@ -89,7 +89,8 @@ class Plans:
             try:
                 watches |= (self._plans.get(contract) or self._make(contract, state)).watches
             except Exception:
-                # Reading it raises this. No write should: its watches get listed if it is read.
+                # A write must not fail for a contract that can't be planned. Reading the contract
+                # plans it again, and then either raises this error or lists its watches.
                 logger.debug("%s can't be planned yet.", contract.label, exc_info=True)
         self._watch(watches)
 

@@ -33,95 +33,95 @@ Level = Literal["critical", "warning", "advice"]
 LEVELS: tuple[Level, ...] = ("critical", "warning", "advice")
 
 
-class Kind(NamedTuple):
+class AlertKind(NamedTuple):
     level: Level
     title: str
     next_step: str
 
 
 KINDS = {
-    "hit-rate-cliff": Kind(
+    "hit-rate-cliff": AlertKind(
         "warning",
         "Hit rate fell",
         "Look at why it missed, and at what was deployed or purged just before.",
     ),
-    "miss-storm": Kind(
+    "miss-storm": AlertKind(
         "warning",
         "Miss storm",
         "Check the database's load, then the busiest tenants and the writes that invalidate it.",
     ),
-    "bound-at-risk": Kind(
+    "bound-at-risk": AlertKind(
         "warning",
         "Bound at risk",
         "Check that drain_outbox runs every second and that loads succeed.",
     ),
-    "audit-failure": Kind(
+    "audit-failure": AlertKind(
         "critical",
         "Audit failed",
         "Find what writes to its tables past Django, and declare outside_writers.",
     ),
-    "hidden-outage": Kind(
+    "hidden-outage": AlertKind(
         "critical",
         "Hidden outage",
         "Check the database now: these reads start failing when max_stale runs out.",
     ),
-    "loads-failing": Kind(
+    "loads-failing": AlertKind(
         "critical",
         "Loads are failing",
         "Check the database, then call the contract under bypass() in a shell to see the error.",
     ),
-    "shadow-mismatch": Kind(
+    "shadow-mismatch": AlertKind(
         "warning",
         "Shadow mode found wrong entries",
         "Don't enable it yet. Find what writes to its tables past Django.",
     ),
-    "not-earning": Kind(
+    "not-earning": AlertKind(
         "advice", "Not earning its keep", "Remove the contract, or lower its hit_rate_target."
     ),
-    "stuck-drain": Kind(
+    "stuck-drain": AlertKind(
         "critical",
         "Drain is stuck",
         "Run 'manage.py cachecontract drain' to see why, and check Celery's worker and beat.",
     ),
-    "database-unreachable": Kind(
+    "database-unreachable": AlertKind(
         "critical", "Database can't be read", "Check the database, and that it is migrated."
     ),
-    "breaker-open": Kind(
+    "breaker-open": AlertKind(
         "warning",
         "Redis is failing",
         "Check Redis and the network. Reads stay right meanwhile, at more cost to the database.",
     ),
-    "cache-writes-failing": Kind(
+    "cache-writes-failing": AlertKind(
         "warning",
         "Writes to Redis are failing",
         "Check that Redis is the primary, has room, and may evict.",
     ),
-    "redis-memory": Kind(
+    "redis-memory": AlertKind(
         "warning",
         "Redis is nearly full",
         "Raise maxmemory, or shorten the ttl of the contracts that hold the most.",
     ),
-    "purge-failing": Kind(
+    "purge-failing": AlertKind(
         "critical",
         "CDN purges are failing",
         "Check the purger's address and credentials. The CDN serves old pages until they expire.",
     ),
-    "folding-stopped": Kind(
+    "folding-stopped": AlertKind(
         "warning",
         "Folding has stopped",
         "Run 'manage.py cachecontract drain' to see why, and check Celery's worker and beat.",
     ),
-    "amounts-set-aside": Kind(
+    "amounts-set-aside": AlertKind(
         "warning",
         "A counter set amounts aside",
         "Mend the row or the column, then retry the amounts. Or discard them.",
     ),
-    "subscriber-failing": Kind(
+    "subscriber-failing": AlertKind(
         "warning",
         "A subscriber is failing",
         "Fix what its error names. It is retried by itself, and misses nothing.",
     ),
-    "subscriber-stopped": Kind(
+    "subscriber-stopped": AlertKind(
         "warning",
         "A subscriber isn't being run",
         "Check that publish_events, or 'manage.py cachecontract publish', is scheduled.",

@@ -30,8 +30,8 @@ from ..context import detached, next_sequence
 from ..contracts import registry
 from ..contracts.contract import Contract
 from ..contracts.queries_contract import QueriesContract
-from ..freshness.catalog import MAX_AGE
 from ..freshness.database import Database, databases
+from ..freshness.listing import MAX_AGE
 from ..models.audits import Audit
 from ..monitoring import storage
 from ..planning.changes import Change

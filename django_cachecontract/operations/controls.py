@@ -16,8 +16,8 @@ from ..capture.delivery import publish
 from ..conf import suggest
 from ..contracts import registry
 from ..contracts.queries_contract import QueriesContract
-from ..freshness.catalog import LISTING_DELAY
 from ..freshness.database import Database
+from ..freshness.listing import LISTING_DELAY
 from ..models import ListedWatch, Switch
 from ..planning.changes import Change
 from ..planning.dependency_keys import EVERYTHING, SWITCHES, purge_key

@@ -23,8 +23,8 @@ from ..conf import on_reset
 from ..context import next_sequence
 from ..contracts import registry
 from ..contracts.contract import Contract
-from ..freshness.catalog import MAX_AGE
 from ..freshness.database import Database
+from ..freshness.listing import MAX_AGE
 from ..reads.reloading import Reloaded, reload, report
 from ..reads.scoped_cache import ScopedCache
 from . import keyspace, sampling

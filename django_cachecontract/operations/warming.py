@@ -18,8 +18,8 @@ from ..backends.redis.client import redis_client
 from ..context import detached, next_sequence
 from ..contracts.model_contract import ModelContract
 from ..exceptions import InvalidKey
-from ..freshness.catalog import LISTING_DELAY
 from ..freshness.database import Database
+from ..freshness.listing import LISTING_DELAY
 from ..planning.plans import Key, rows_of
 from ..planning.tables import table_name
 from ..reads.reader import reader_for

@@ -115,7 +115,7 @@ def read(state: ConnectionState, prefix: str, cursor: int | None, seen: Collecti
     if page.rewound and page.complete and state.sight() is not Sight.OLD:
         _restored.add(state.connection.alias)
     if page.has_gap and page.complete:
-        # Learn the new end's ids now: they are what will give away the next restore.
+        # Note the ids at the outbox's new end. If they vanish, it was restored again.
         too_old, page = page.too_old, _read(state, prefix, None, ())
         page.too_old, page.rewound = too_old, page.rewound or not too_old
     return page

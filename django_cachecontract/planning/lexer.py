@@ -13,7 +13,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 
-class Kind(Enum):
+class TokenKind(Enum):
     WORD = auto()
     QUOTED_NAME = auto()
     STRING = auto()
@@ -21,7 +21,7 @@ class Kind(Enum):
 
 
 class Token(NamedTuple):
-    kind: Kind
+    kind: TokenKind
     #: A word in upper case. Anything else as it is written, so that it can't equal a keyword.
     text: str
     start: int
@@ -32,9 +32,9 @@ class Token(NamedTuple):
     @property
     def name(self) -> str:
         """What a word or a quoted name names, in lower case. Empty for other tokens."""
-        if self.kind is Kind.QUOTED_NAME:
+        if self.kind is TokenKind.QUOTED_NAME:
             return self.text[1:-1].lower()
-        return self.text.lower() if self.kind is Kind.WORD else ""
+        return self.text.lower() if self.kind is TokenKind.WORD else ""
 
 
 class Reading(NamedTuple):
@@ -111,18 +111,20 @@ def _read(sql: str, rules: str) -> Reading | None:
         has_comments = has_comments or bool(sql[done:start].strip())
         kind, done = _kind(text), end
         depth -= text in (")", "]")
-        tokens.append(Token(kind, text.upper() if kind is Kind.WORD else text, start, end, depth))
+        tokens.append(
+            Token(kind, text.upper() if kind is TokenKind.WORD else text, start, end, depth)
+        )
         depth += text in ("(", "[")
     return Reading(tokens, has_comments or bool(sql[done:].strip()))
 
 
-def _kind(text: str) -> Kind:
+def _kind(text: str) -> TokenKind:
     if len(text) > 1:
         if text[-1] == "'" or text[0] == text[-1] == "$":
-            return Kind.STRING
+            return TokenKind.STRING
         if text[-1] in '"`]':
-            return Kind.QUOTED_NAME
-    return Kind.WORD if text[:1].isalnum() or text[:1] == "_" else Kind.SYMBOL
+            return TokenKind.QUOTED_NAME
+    return TokenKind.WORD if text[:1].isalnum() or text[:1] == "_" else TokenKind.SYMBOL
 
 
 @cache

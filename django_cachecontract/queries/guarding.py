@@ -8,6 +8,7 @@ from copy import deepcopy
 from django.db.models import Model
 
 from ..compat.copies import CopyState, Snapshot, mark_as_copy
+from ..compat.relations import single_relations
 from ..context import query_block
 from ..reads.instances import IMMUTABLE
 from .repeats import QueryRow
@@ -24,7 +25,7 @@ def guard(objects: Iterable[object], seen: set[int]) -> None:
             seen.add(id(each))
             if type(each._state) is not CopyState and not each._state.adding:
                 mark_as_copy(each, _snapshot(each))
-                guard(list(each._state.fields_cache.values()), seen)
+                guard(list(single_relations(each).values()), seen)
 
 
 def _snapshot(instance: Model) -> QuerySnapshot:

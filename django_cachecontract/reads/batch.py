@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 from django.core.exceptions import MultipleObjectsReturned, ObjectDoesNotExist
 
 from .. import clock
-from ..backends.connection_state import ConnectionState, Sight, Stamp
+from ..backends.connection_state import ConnectionState
 from ..backends.memory import Entry, memory, size_of
+from ..backends.transaction import Sight, Stamp
 from ..compat.interrupts import is_interruption
 from ..conf import on_reset
 from ..exceptions import InvalidKey, ListTooLong, TenantRequired
@@ -111,7 +112,8 @@ class BatchRead:
 
     def serve(self, key_id: Key, entry: Entry, outcome: Outcome) -> bool:
         """Answer with a cached entry if it is valid. For a scope that is fresh."""
-        # Read first: a later check may bring a later time together with an invalidation.
+        # Read before validating. Otherwise another thread's check could invalidate the entry in
+        # between, and we would credit the entry with that check's later time.
         fresh_as_of = self.follower.fresh_as_of
         if not self.is_valid(entry):
             return False
@@ -150,7 +152,8 @@ class BatchRead:
             elif now + (within or 0) >= entry.refresh_at:
                 reason = Reason.REFRESHED_EARLY
             elif within is not None and self.follower.stamp.position:
-                reason = Reason.COLD  # This process's copy is no reason to leave Redis without one.
+                # A refresh must make sure that Redis has the entry too, so treat it as missing.
+                reason = Reason.COLD
             elif self.prove() and self.serve(key_id, entry, outcome):
                 entry.hits += outcome is Outcome.PROCESS and within is None
                 return None
@@ -219,7 +222,7 @@ class BatchRead:
             self.redis_keys[key_id] = key = self.cache.redis_key(key_id)
             keys.append(key)
             if previous and reason is Reason.REFRESHED_EARLY:
-                # Only an entry that outlives the one in hand will do.
+                # Accept Redis's entry only if it expires later than the one being refreshed.
                 min_ttl = max(min_ttl, previous.expires - now + self._ttl_of(previous) / 100)
         return self.follower.fetch(keys, owner, lease, min_ttl) or (0, [])
 

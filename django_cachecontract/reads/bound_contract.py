@@ -18,8 +18,8 @@ from ..backends.connection_state import ConnectionState
 from ..backends.databases.facts import TableFacts
 from ..conf import config
 from ..contracts.contract import Contract
-from ..freshness.catalog import MAX_AGE
 from ..freshness.database import Database
+from ..freshness.listing import MAX_AGE
 from ..planning.dependency_keys import EVERYTHING, purge_key
 from ..planning.plans import Plan
 from ..planning.watches import Watch
@@ -91,7 +91,8 @@ class Binder:
         if bound and bound.database is database and not (recheck or bound.is_outdated):
             return bound
         plans = [self._plan_for(contract, database, state) for contract in self.contracts]
-        # If the database is down, carry on with what is known. The load will say so, if it comes.
+        # If the database is down, keep the old catalog: a hit can still be served, and a miss
+        # raises the error when it loads.
         with suppress(db.Error):
             database.refresh(state, min(MAX_AGE, self.terms.max_stale))
         if database.has_chores and not self._is_disabled(database):
@@ -159,7 +160,8 @@ class BoundContract:
             return Reason.NO_OUTBOX
         if self.schema is None:
             return Reason.UNKNOWN_SCHEMA
-        # Somebody may have vouched for a contract's reads, but not for whichever query comes.
+        # ``approved_by`` and ``depends`` can allow row security or a view for a contract's one
+        # known query. They can't for cached queries, which may be anything.
         is_declared = not self.source.is_transparent
         for facts in self._tables.values():
             if facts.row_security and not (is_declared and self.contract.approved_by):
@@ -175,7 +177,8 @@ class BoundContract:
 
     def _watches_all_behind(self, view: TableFacts, watches: frozenset[Watch]) -> bool:
         if view.view_tables is None:
-            return bool(self.contract.depends)  # The catalog can't tell, so we take its word.
+            # The database can't name the view's tables, so trust the contract's ``depends``.
+            return bool(self.contract.depends)
         return view.view_tables <= {watch.table for watch in watches}
 
     @property

@@ -291,7 +291,8 @@ class Computation:
         self.dependency_keys.update(dict.fromkeys(keys))
 
     def _finish(self) -> None:
-        # With no query in sight, depends may stand for what another thread or a library reads.
+        # If we saw no query, or couldn't see them all, fall back on the declared ``depends``:
+        # another thread or a library may have done the reading.
         if self._has_hidden_reads or not self._tables:
             self._add(self._planner.plan.declared_keys)
         if not self.refusal and not self.watches <= self._database.catalog.own:

@@ -32,7 +32,8 @@ from .batch import Answer, BatchRead, Miss
 from .outcomes import Outcome, Reason
 
 SHORTEST_POLL, LONGEST_POLL = 0.002, 0.05
-# In leases. Each is longer than the last, so that one reader can take over and serve the rest.
+# Multiples of a lease's length. Each wait outlasts the one before, so when a loader dies, one
+# reader takes over while the others are still waiting for its result.
 LEASE_WAIT, CLAIM_WAIT, TOTAL_WAIT = 1.25, 1.5, 2
 #: When this many other processes have held a lease and left nothing usable, the value is too large
 #: to store, changes faster than it loads, or fails. Queueing for the lease would only add delay.
@@ -206,7 +207,8 @@ class Turn:
         holders: dict[Key, set[int]] = {}
         self._owner = owner = _first_owner() + next_sequence()
         while misses:
-            self._leased = [miss.id for miss in misses]  # Until the reply says which.
+            # Assume that we get every lease, so that an interrupt before the reply releases them.
+            self._leased = [miss.id for miss in misses]
             if not (unanswered := batch.from_redis(misses, owner, lease)):
                 self._leased = ()
                 break

@@ -81,7 +81,7 @@ class Stack(ExitStack):
         """Make this process drop all that it holds in memory, as a restart would."""
         from django.contrib.contenttypes.models import ContentType
 
-        from django_cachecontract.backends.connection_state import schema_switching
+        from django_cachecontract.backends.search_path import schema_switching
 
         ContentType.objects.clear_cache()
         schema_switching.clear()

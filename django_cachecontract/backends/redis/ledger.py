@@ -65,7 +65,7 @@ LONGEST_HEADER = 2**14
 Found = tuple[bytes | int, int]
 
 
-class Report(NamedTuple):
+class LedgerReport(NamedTuple):
     """The ledger's answer to "what have I missed?"."""
 
     #: The log's words since the caller's position. None if the log doesn't have them.
@@ -90,7 +90,7 @@ class Report(NamedTuple):
 
 
 class DrainStart(NamedTuple):
-    report: Report
+    report: LedgerReport
     outbox_ids: set[int]
     nonce: int
     #: This process's clock and ``RedisClient.reconnections``, just before the request.
@@ -153,11 +153,11 @@ def _between(position: bytes, head: bytes, stretch: bytes) -> bytes | None:
     return None
 
 
-def report_of(position: bytes, replies: list[Any]) -> Report:
+def report_of(position: bytes, replies: list[Any]) -> LedgerReport:
     """From the replies to ``Ledger.check_commands()``."""
     (head, watermark, cursor, newest), (seconds, microseconds), stretch = replies
     head = head if head and len(head) == POSITION_BYTES else b""
-    return Report(
+    return LedgerReport(
         b"" if head == position else _between(position, head, stretch),
         head,
         int(seconds) * 1_000_000 + int(microseconds),
@@ -185,16 +185,16 @@ class Ledger:
         self._keys = self._drain_keys[:-1]
         _, _, self._log, self._state, _ = self._keys
 
-    def catch_up(self, position: bytes = b"") -> Report:
+    def catch_up(self, position: bytes = b"") -> LedgerReport:
         if not (position and self.redis.has_one_slot):  # A cluster has no one TIME to ask for.
-            return cast(Report, self._run_from(position, self._keys, (b"catch_up",))[0])
+            return cast(LedgerReport, self._run_from(position, self._keys, (b"catch_up",))[0])
         replies = self._call(self.redis.ask_all, self.check_commands(position))
         report = report_of(position, replies)
         if report.news is None:
             return report._replace(news=self._news(position, report.position, b""))
         return report
 
-    async def try_catching_up(self, position: bytes) -> Report | None:
+    async def try_catching_up(self, position: bytes) -> LedgerReport | None:
         """``catch_up()`` on the event loop. None if it takes more than one quick round trip."""
         replies = await self.redis.try_on_loop(self.check_commands(position))
         report = replies and report_of(position, replies)
@@ -219,9 +219,9 @@ class Ledger:
 
     def deliver(
         self, position: bytes, keys: Collection[bytes], outbox_ids: Iterable[int]
-    ) -> Report:
+    ) -> LedgerReport:
         args = (b"deliver", b"".join(keys), new_owner(), config().LEDGER_SIZE, _spaced(outbox_ids))
-        return cast(Report, self._run_from(position, self._keys, args)[0])
+        return cast(LedgerReport, self._run_from(position, self._keys, args)[0])
 
     def fetch(
         self,
@@ -231,7 +231,7 @@ class Ledger:
         lease: float,
         min_ttl: float,
         is_quiet: bool = False,
-    ) -> tuple[Report | None, list[Found]]:
+    ) -> tuple[LedgerReport | None, list[Found]]:
         """Look up entries, and lease those that are missing or have under ``min_ttl`` seconds left.
 
         Once the entries come to a few megabytes, the remaining keys are left out. If the caller
@@ -305,7 +305,7 @@ class Ledger:
         if not reply:
             return None
         outbox_ids = set(map(parse_number, reply[1]))
-        return DrainStart(Report(None, *reply[0]), outbox_ids, nonce, time, reconnections)
+        return DrainStart(LedgerReport(None, *reply[0]), outbox_ids, nonce, time, reconnections)
 
     def finish_drain(self, start: DrainStart, page: DrainedPage, keys: Collection[bytes]) -> bool:
         """Deliver the page, and publish the watermark if it was the last. False if overtaken."""
@@ -328,7 +328,7 @@ class Ledger:
 
     def _run_from(
         self, position: bytes, keys: list[bytes], args: Sequence[Any], is_quiet: bool = False
-    ) -> tuple[Report | None, list[Any]]:
+    ) -> tuple[LedgerReport | None, list[Any]]:
         """Run an operation whose reply starts with a report, and add the log's news."""
         # Read the log in the same round trip. In a cluster it would take one of its own.
         if position and not is_quiet and self.redis.has_one_slot:
@@ -339,7 +339,7 @@ class Ledger:
         if not (reported := reply[0]):
             return None, reply
         news = b"" if reported[0] == position else self._news(position, reported[0], stretch)
-        return Report(news, *reported), reply
+        return LedgerReport(news, *reported), reply
 
     def _news(self, position: bytes, head: bytes, stretch: bytes) -> bytes | None:
         since, until = offset_of(position), offset_of(head)

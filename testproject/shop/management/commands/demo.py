@@ -10,7 +10,7 @@ from django.core.servers import basehttp
 from django.db import OperationalError, connection
 from django.urls import reverse
 
-from django_cachecontract.freshness.catalog import LISTING_DELAY
+from django_cachecontract.freshness.listing import LISTING_DELAY
 from testproject.shop.demo.measurement import Measurement
 from testproject.shop.demo.seed import seed
 from testproject.shop.demo.traffic import Traffic
