@@ -264,10 +264,13 @@ def _row_query(
 
 
 def _same(field: Field[Any, Any], one: Any, other: Any) -> bool:
+    # psycopg 2 gives a view of characters, which isn't equal to the same bytes.
+    one, other = (bytes(v) if type(v) is memoryview else v for v in (one, other))
     if isinstance(one, dict | list) and isinstance(other, dict | list):
         if one == other:
             return saferepr(one) == saferepr(other) or type(one) is not type(other)  # True isn't 1.
-    elif (one == other) is True or (one != one and other != other):  # NaN isn't equal to itself.
+    # NaN isn't equal to itself, and comparing NumPy arrays gives an array.
+    elif (one == other) is True or ((one != one) is True and (other != other) is True):
         return True
     # A custom field's values may have no equality, or a descriptor may have wrapped them.
     try:

@@ -12,7 +12,7 @@ from django.test.utils import CaptureQueriesContext
 
 from django_cachecontract import StaleCopy, bypass, tenant
 from tests.app.models.catalog import Brand, Cafe, Item, Sample, Tracked
-from tests.app.models.copies import Careless, Invoice
+from tests.app.models.copies import Careless, Invoice, Scan
 from tests.catalog import stock_shop
 from tests.reads.test_values import EVERYTHING
 
@@ -60,6 +60,19 @@ def test_no_built_in_field_looks_changed(stack):
         sample.small += 1
         sample.save()
     assert Sample.objects.get().small == EVERYTHING["small"] + 3
+
+
+@pytest.mark.parametrize("change", [{"image": b"\x00\xfe"}, {"embedding": "1 3"}])
+def test_buffers_and_arrays_are_compared_by_their_contents(stack, change):
+    pk = Scan.objects.create().pk
+    scan = Scan.cached.by_id.get(pk)
+    scan.title = "new"
+    scan.save()
+    assert Scan.objects.get().title == "new"
+    scan = Scan.cached.by_id.get(pk)
+    Scan.objects.update(**change)
+    with pytest.raises(StaleCopy, match=rf"since, in {next(iter(change))}\."):
+        scan.save()
 
 
 def test_a_changed_row_raises_and_nothing_is_written(a):
