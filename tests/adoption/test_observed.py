@@ -15,7 +15,7 @@ from django_cachecontract.middleware import CacheContractMiddleware
 from django_cachecontract.testing import advance_clock, assert_hits, capture_reads
 from testproject.shop.models import Order, OrderLine, Product, Review
 from tests.app.models.catalog import Diary, Greeting, Item, Recall, Tracked
-from tests.app.models.managed import DiaryView, Ferry
+from tests.app.models.managed import DiaryView, Logbook
 from tests.harness import wait_until
 from tests.harness.factories import ProductFactory, ReviewFactory
 
@@ -86,7 +86,9 @@ def test_queries_that_async_code_sends_to_other_threads_are_seen(stack):
 
 
 def branches(everything):
-    return (Diary.objects.count(), Ferry.objects.count()) if everything else Recall.objects.count()
+    return (
+        (Diary.objects.count(), Logbook.objects.count()) if everything else Recall.objects.count()
+    )
 
 
 def test_an_unwatched_table_is_reported_and_the_result_is_not_kept(db, product, caplog):
@@ -97,7 +99,7 @@ def test_an_unwatched_table_is_reported_and_the_result_is_not_kept(db, product, 
     assert reasons(function, True) == ("unwatched table",)
     assert tallies.of("tests.branches").events["unwatched:app.Diary"] == 4
     [line] = [record.message for record in caplog.records if "tests.branches" in record.message]
-    assert "app.Diary, app.Ferry" in line
+    assert "app.Diary, app.Logbook" in line
     warm(function, False)
 
 

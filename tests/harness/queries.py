@@ -19,8 +19,9 @@ def loads():
     execute = CursorWrapper._execute
 
     def record(cursor, sql, *args):
-        # The package swaps the query log for a stub while it keeps its books.
-        bookkeeping = cursor.db.queries_log.maxlen != cursor.db.queries_limit
+        # The package holds this lock while it keeps its books.
+        lock = getattr(cursor.db.queries_log, "unless_held", None)
+        bookkeeping = lock and lock._is_owned()
         if not bookkeeping and is_load(str(sql)):
             seen.append(sql)
         return execute(cursor, sql, *args)

@@ -35,7 +35,7 @@ def find_shop(slug):
 @pytest.mark.parametrize("run", [1, 2])
 def test_tables_start_empty_and_commits_reach_threads_and_processes(stack, run):
     assert connection.vendor == {"postgres": "postgresql", "mariadb": "mysql"}.get(
-        stack.vendor, "sqlite"
+        stack.vendor, stack.vendor
     )
     assert slugs() == []
     ProductFactory(shop__slug="one")

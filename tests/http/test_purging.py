@@ -147,8 +147,10 @@ def test_a_page_that_outgrew_its_memo_is_still_purged(site, cdn, get):
 def test_coarse_tags_need_no_query_on_the_event_loop(site, cdn, get):
     cdn.use(MAX_TAG_BYTES=200)
     site.serve(public(site.view("plain", "brief")))
-    with mock.patch.object(tags, "Plan", **{"parameters.side_effect": SynchronousOnlyOperation}):
+    with mock.patch.object(tags, "connections") as connections:
+        connections.__getitem__.side_effect = SynchronousOnlyOperation
         page = tags_of(get())
+    assert connections.__getitem__.called
     site.north.save()
     assert cdn.purged() & page
 

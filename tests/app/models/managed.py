@@ -51,6 +51,10 @@ class Ferry(Vessel):
     seats = models.IntegerField(default=1)
 
 
+class Logbook(models.Model):
+    """No contract or manager reads it."""
+
+
 class Sailor(models.Model):
     vessel = models.ForeignKey(Vessel, models.CASCADE, related_name="crew")
 

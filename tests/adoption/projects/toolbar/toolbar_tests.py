@@ -23,10 +23,8 @@ class Panel(TestCase):
         html = get("/").text
         self.assertIn("2 reads", html)
         self.assertEqual(events.listeners, [])
-        query = {
-            "panel_id": "CacheContractPanel",
-            "request_id": re.search(r'data-request-id="(\w+)"', html)[1],
-        }
+        name, value = re.search(r'data-(request|store)-id="(\w+)"', html).groups()
+        query = {"panel_id": "CacheContractPanel", f"{name}_id": value}  # "store" in version 5.
         content = self.client.get("/__debug__/render_panel/", query).json()["content"]
         cells = re.findall("<td>(.*?)</td>", content)
         self.assertEqual(cells[:4], ["shop.Product.by_id", "catalog", "1 miss", "cold"])
