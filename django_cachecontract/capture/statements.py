@@ -100,6 +100,8 @@ _OPENINGS = [
 #: Outside brackets, these bring in other tables or choose rows by more than WHERE.
 _UNUSUAL = {"FROM", "USING", "JOIN", "ORDER", "LIMIT", "CURRENT", "SELECT", "UNION", "AS", "WITH"}
 _NOT_A_CONJUNCTION = {"OR", "XOR", "CASE", "BETWEEN", "|"}
+#: PostgreSQL's names with Unicode escapes, which may spell any table or column.
+_ESCAPED_NAME = ('U&"', 'u&"')
 _UPSERTS = (["DO", "UPDATE", "SET"], ["DUPLICATE", "KEY", "UPDATE"])
 
 
@@ -161,7 +163,9 @@ def _can_be_rewritten(sql: str, tokens: list[Token]) -> bool:
     text = sql.replace("%%", "")
     if text.count("%") != text.count("%s") or "/*!" in sql or "/*M!" in sql:
         return False
-    return not any(token.text == ";" or token.text[0] == "$" for token in tokens)
+    return not any(
+        token.text == ";" or token.text.startswith(("$", *_ESCAPED_NAME)) for token in tokens
+    )
 
 
 def _inserted_rows(sql: str, outer: list[Token]) -> tuple[int | None, list[Token]] | None:
@@ -362,7 +366,7 @@ def _hides_tables(words: list[str]) -> bool:
             and after not in ("FUNCTION", "PROCEDURE", "ON", "=")
         ):
             return True
-        if (word == "DROP" and after in ("SCHEMA", "OWNED")) or (word, after) == ("U", "&"):
+        if (word == "DROP" and after in ("SCHEMA", "OWNED")) or word.startswith(_ESCAPED_NAME):
             return True
         # psycopg2 takes a table's name as a parameter.
         takes_table = word in _BEFORE_A_TABLE or (before, word) == ("DELETE", "FROM")

@@ -164,7 +164,7 @@ def test_no_column_is_cut_off_and_a_thumb_can_sort(browse):
 def test_an_engineer_finds_a_contract_purges_a_tenant_and_reads_the_history(browse):
     def visit(page):
         page.goto(f"{OVERVIEW}?period=day&o=-reads")
-        page.get_by_role("searchbox").fill("GAUGE serial")
+        page.get_by_role("searchbox", name="Search by name").fill("GAUGE serial")
         page.get_by_role("button", name="Filter").click()
         page.wait_for_url(re.compile("q=GAUGE"))
         assert page.locator("#contracts tbody th").all_inner_texts() == [LABEL]
