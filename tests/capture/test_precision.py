@@ -17,12 +17,12 @@ from django_cachecontract.planning.changes import Change
 from django_cachecontract.tasks import drain_outbox
 from tests.app.models.catalog import (
     Brand,
-    Diary,
     Item,
     Maker,
     Peg,
     Recall,
     Sample,
+    Scrap,
     Shelf,
     Slot,
 )
@@ -94,13 +94,13 @@ def test_what_no_contract_reads_leaves_no_trace(stack):
     cached_answers(keys)
     rows = Outbox.objects.count()
     Maker.objects.update(notes="unread")
-    Diary.objects.create().delete()
+    Scrap.objects.create().delete()
     Item.objects.filter(pk=0).update(name="no such row")
     with connection.cursor() as cursor:
-        cursor.execute("update app_diary set text = 'app_items'")
+        cursor.execute("update app_scrap set text = 'app_items'")
         cursor.execute("select replace(name, 'a', 'b') from app_item")
     assert (Outbox.objects.count(), count_loads(keys, a.shop.pk)) == (rows, 0)
-    for model in (Diary, Peg, Recall):
+    for model in (Scrap, Peg, Recall):
         assert Collector("default").can_fast_delete(model.objects.all())
 
 

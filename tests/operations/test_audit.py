@@ -190,4 +190,5 @@ class Plain:
     ],
 )
 def test_computed_values_are_compared_by_content(one, other, expected):
-    assert differences(None, pickle.dumps(one), pickle.dumps(other)) == expected
+    source = mock.Mock(is_transparent=False)
+    assert differences(source, pickle.dumps(one), pickle.dumps(other)) == expected

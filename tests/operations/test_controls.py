@@ -38,7 +38,7 @@ def test_a_switch_reaches_a_warm_process_and_enabling_serves_nothing_old(stack):
     assert reader.call(is_cached, LIST, one.shop_id, "topic")
 
     Essay.objects.update(text="written while off")
-    assert command("enable", ROW) == "Every contract: on\n"
+    assert command("enable", ROW) == f"{ROW} is on.\n"
     assert reader.call(read, ROW, one.shop_id, one.pk)[0]["text"] == "written while off"
     assert reader.call(warm, ROW, one.shop_id, one.pk)["text"] == "written while off"
 
@@ -277,7 +277,7 @@ def test_erasing_loses_no_invalidation(stack):
     changes = [Change.decode(each.payload) for each in Outbox.objects.all()]
     assert len(changes) == before + 2
     [update] = [change for change in changes if change.verb == "UPDATE"]
-    expected = {watch.name() for watch in watches["app_essay"] if watch.affected_by(["text"])}
+    expected = {watch.key() for watch in watches["app_essay"] if watch.affected_by(["text"])}
     assert update.affected_keys(watches) == expected
 
 

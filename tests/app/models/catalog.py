@@ -286,6 +286,12 @@ class Greeting(models.Model):
         ]
 
 
+class Scrap(models.Model):
+    """No contract reads it, and no test ever lists a watch for it."""
+
+    text = models.CharField(max_length=50, default="")
+
+
 class Diary(models.Model):
     """No contract reads it."""
 
