@@ -73,7 +73,7 @@ def test_a_lagging_replica_never_fills_the_cache(stack, settings):
     Queue.objects.filter(pk=queue.pk).update(name="new")
     assert Ticket.objects.get().text == "old"
     assert warm(ticket) == "new"
-    assert queues(ticket) == ["old"]  # The loader's own query follows the router.
+    assert queues(ticket) == ["new"]  # A loader's own queries go to the primary too.
     router.writes = "replica"  # As in a process that was given only the replica.
     assert read(ticket, "patient") == "old"
     assert not is_hit(ticket, "patient")
