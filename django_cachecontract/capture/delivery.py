@@ -59,7 +59,7 @@ def refresh_quietly(state: ConnectionState, database: Database) -> bool:
 def before_commit(state: ConnectionState, database: Database) -> None:
     """Record what has no outbox row yet, such as a write to a table that is now being watched."""
     catalog = database.catalog
-    is_readable = catalog.is_current() or refresh_quietly(state, database)
+    is_readable = (catalog.is_current() or refresh_quietly(state, database)) and catalog.is_readable
     # A snapshot that is older than the list can't show what was added, so assume the worst.
     _record_missing(
         state, database, state.pending, everything=is_readable and not catalog.is_current()

@@ -1,6 +1,7 @@
 """A write that works without this app works with it, and looks the same to those who watch it."""
 
 import json
+import time
 from contextlib import nullcontext
 from unittest import mock
 
@@ -293,6 +294,18 @@ def test_a_role_with_no_rights_on_our_tables_writes_an_unwatched_one(stack, role
     stack.forget()
     with block():
         Diary.objects.create()
+    assert Diary.objects.count() == 1
+
+
+@on_postgres
+def test_such_a_role_commits_from_an_old_snapshot(stack, role):
+    role.execute("GRANT ALL ON app_diary TO clerk")
+    run("SET ROLE clerk")
+    stack.forget()
+    with transaction.atomic():
+        run("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+        Diary.objects.create()
+        time.sleep(1.2)  # Its copy of the list of watches is now too old to trust.
     assert Diary.objects.count() == 1
 
 

@@ -129,6 +129,7 @@ def test_a_million_row_update_makes_one_small_row_in_bounded_memory(stack):
 
 @pytest.mark.stacks("sqlite-embedded")
 def test_long_keys_dont_make_a_long_outbox_row(stack):
+    Sample.objects.create()  # A first write may list watches, which adds outbox rows.
     marks = list(Outbox.objects.values_list("mark", flat=True))
     Sample.objects.create(char="x" * MAX_PAYLOAD)
     assert len(Outbox.objects.exclude(mark__in=marks).get().payload) < 200
