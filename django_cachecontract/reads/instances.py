@@ -15,7 +15,7 @@ from django.db.models import Model
 from django.db.models.signals import post_init, pre_init
 
 from ..compat.copies import CopyState, mark_as_copy, track_copies
-from ..compat.models import builds_plainly
+from ..compat.models import builds_plainly, from_db_of
 from ..compat.queries import Compiled, Selection
 
 IMMUTABLE = frozenset(
@@ -118,7 +118,7 @@ class RowPrototype:
     def _through_from_db(self, values: Mapping[str, Any]) -> Model:
         layout = self.layout
         in_order = [values[attname] for attname in layout.attnames]
-        instance = layout.model.from_db(layout.alias, layout.attnames, in_order)
+        instance = from_db_of(layout.model)(layout.alias, layout.attnames, in_order)
         for name in layout.annotations:
             setattr(instance, name, values[name])
         mark_as_copy(instance, self)

@@ -31,22 +31,13 @@ READS = """
 
 
 def django_tests(directory):
-    found = directory / f"django-{django.__version__}" / "tests"
-    if not found.exists():
-        fetch = [
-            sys.executable,
-            "-m",
-            "pip",
-            "download",
-            "--quiet",
-            "--no-deps",
-            "--dest",
-            directory,
-        ]
-        subprocess.run([*fetch, "--no-binary=django", f"django=={django.__version__}"], check=True)
-        with tarfile.open(directory / f"django-{django.__version__}.tar.gz") as archive:
+    name = f"[Dd]jango-{django.__version__}"
+    if not any(directory.glob(f"{name}/tests")):
+        pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", directory]
+        subprocess.run([*pip, "--no-binary=django", f"django=={django.__version__}"], check=True)
+        with tarfile.open(next(directory.glob(f"{name}.tar.gz"))) as archive:
             archive.extractall(directory, filter="data")
-    return found
+    return next(directory.glob(f"{name}/tests"))
 
 
 def database_settings(name, stack):
