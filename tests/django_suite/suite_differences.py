@@ -6,6 +6,12 @@ DIFFERENCES = {
             custom_pk.tests.CustomPKTests.test_auto_field_subclass_bulk_create
             custom_pk.tests.CustomPKTests.test_auto_field_subclass_create
         """,
+        "On Django 5.2 its primary keys can't be hashed, so this runner can't compare them.": """
+            custom_pk.tests.CustomPKTests.test_custom_field_pk
+        """,
+        "A warning from save() names the check for StaleCopy as its caller.": """
+            basic.tests.ModelInstanceCreationTests.test_save_deprecation
+        """,
     },
     "queries": {
         "They read the first logged query of a save(), which is the check for StaleCopy.": """
