@@ -68,9 +68,9 @@ def soak(reads, adds, seed, embedded, without_watermark):
         directory = Path(stack.enter_context(TemporaryDirectory(prefix="cachecontract-soak-")))
         setup.set_up(postgres, redis)
         if without_watermark:
-            from django_cachecontract.backends.redis.ledger import Report
+            from django_cachecontract.backends.redis.ledger import LedgerReport
 
-            Report.watermark_age = 0
+            LedgerReport.watermark_age = 0
         began = time.monotonic()
         injected = _run(redis, directory, reads, adds, seed)
         seconds = time.monotonic() - began

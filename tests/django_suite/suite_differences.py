@@ -11,6 +11,7 @@ DIFFERENCES = {
         """,
         "A warning from save() names the check for StaleCopy as its caller.": """
             basic.tests.ModelInstanceCreationTests.test_save_deprecation
+            update_only_fields.tests.UpdateOnlyFieldsTests.test_empty_update_fields_positional_save
         """,
     },
     "queries": {
