@@ -78,7 +78,7 @@ def variables():
 
 def assert_nothing_is_held(stack, interruption):
     assert not single_flight.claims, interruption
-    assert not memory()._lock.locked(), interruption
+    assert not memory()._lock._is_owned(), interruption
     for name in ("by_id", "sturdy", "label", "by_code"):
         for bound in getattr(Spare.cached, name).binder.known.values():
             assert bound.workload.permits.qsize() == config().MAX_CONCURRENT_LOADS, interruption
