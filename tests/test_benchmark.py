@@ -6,6 +6,7 @@ import sys
 from collections import Counter
 from dataclasses import replace
 from io import StringIO
+from pathlib import Path
 
 import pytest
 from django.core.management import CommandError, call_command
@@ -17,6 +18,7 @@ from testproject.benchmark.management.commands.benchmark import Command
 from testproject.benchmark.systems import SYSTEMS
 from testproject.benchmark.workloads.checks import CheckFailed, served_from
 from tests.harness import ROOT, find_program
+from tests.harness.released import RELEASE
 
 
 @pytest.fixture
@@ -29,6 +31,10 @@ def benchmark(*arguments):
     output = StringIO()
     call_command(Command(), "--quick", *arguments, stdout=output)
     return output.getvalue()
+
+
+def package_path():
+    return Path(sys.modules["django_cachecontract"].__file__)
 
 
 def test_every_workload_gets_right_answers(programs):
@@ -53,6 +59,15 @@ def test_a_missing_peer_is_reported_as_left_out(programs, monkeypatch):
     assert "Left out: cacheops is not installed." in output
     assert "| Workload | Ours | Result |" in output
     assert "cacheops left out |" in output
+
+
+def test_another_commit_takes_turns_with_its_own_code(programs):
+    with runner.running(["ours", "ours before"], commit=RELEASE) as (workers, _):
+        ours, before = (worker.submit(package_path).result() for worker in workers.values())
+        [medians], _ = runner.measure(WORKLOADS["row"], workers, quick=True)
+    assert ours.is_relative_to(ROOT) and not before.is_relative_to(ROOT)
+    [row] = report.rows(WORKLOADS["row"], [medians], others=[])
+    assert "x the other commit's" in row
 
 
 def test_a_profile_shows_the_package_and_not_the_checks(programs):

@@ -4,7 +4,7 @@ import os
 import platform
 from importlib.metadata import version
 
-from .systems import SYSTEMS
+from .systems import BEFORE, SYSTEMS
 
 DISTRIBUTIONS = {name: f"django-{name}" for name in ("cacheops", "cachalot", "cachex")}
 
@@ -30,9 +30,12 @@ def header(others):
 def rows(workload, medians_by_line, others):
     for line, medians in zip(workload.lines, medians_by_line, strict=True):
         ours = medians[workload.subject]
+        results = [target.judge(ours, medians, line.unit) for target in line.targets]
+        if before := medians.get(workload.subject + BEFORE):
+            results.append(f"{ours / before:.2f}x the other commit's {line.unit(before)}")
         yield row(
             line.title,
             *(line.unit(medians[system]) if system in medians else "" for system in others),
             line.unit(ours),
-            "; ".join(target.judge(ours, medians, line.unit) for target in line.targets),
+            "; ".join(results),
         )

@@ -5,26 +5,31 @@ from statistics import median
 
 from django.core.management.utils import get_random_secret_key
 
+from tests.harness.released import checkout
 from tests.harness.servers import PostgreSQL, Redis
 
 from .delay import delayed
+from .systems import BEFORE
 from .worker import Worker
 
 
 @contextmanager
-def running(systems, delay=0):
+def running(systems, delay=0, commit=None):
     """Yield a worker for each system, with its own seeded database and Redis, and the versions."""
     with ExitStack() as stack:
         postgres = stack.enter_context(PostgreSQL())
         admin = stack.enter_context(postgres.connect())
         workers = {}
         for system in systems:
-            admin.execute(f'CREATE DATABASE "{system}"')
+            database = system.replace(" ", "-")
+            admin.execute(f'CREATE DATABASE "{database}"')
             redis = stack.enter_context(Redis())
+            package = system.endswith(BEFORE) and checkout(commit, "django_cachecontract")
             worker = Worker(
                 BENCHMARK_SYSTEM=system,
+                BENCHMARK_CHECKOUT=package.name if package else "",
                 BENCHMARK_DATABASE_URL=stack.enter_context(
-                    delayed(postgres, postgres.url(system), delay)
+                    delayed(postgres, postgres.url(database), delay)
                 ),
                 BENCHMARK_REDIS_URL=stack.enter_context(delayed(redis, redis.url, delay)),
                 BENCHMARK_SECRET_KEY=get_random_secret_key(),
@@ -42,7 +47,8 @@ def running(systems, delay=0):
 
 def measure(workload, workers, *, quick=False, profile=False):
     """Return each line's medians by system, and the profile of ours if one was asked for."""
-    rounds = {system: [] for system in workload.systems if system in workers}
+    systems = (*workload.systems, workload.subject + BEFORE)
+    rounds = {system: [] for system in systems if system in workers}
     order = list(rounds)
     for system in order:
         workers[system].call("turns.start", workload.function, quick, profile)

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import dj_database_url
 
-from .systems import SYSTEMS, TTL
+from .systems import BEFORE, SYSTEMS, TTL
 
 BASE_DIR = Path(__file__).parents[2]
-SYSTEM = SYSTEMS[os.environ["BENCHMARK_SYSTEM"]]
+SYSTEM = SYSTEMS[os.environ["BENCHMARK_SYSTEM"].removesuffix(BEFORE)]
 REDIS_URL = os.environ["BENCHMARK_REDIS_URL"]
 EXTRA_MODELS = int(os.environ.get("BENCHMARK_EXTRA_MODELS", 0))
 

@@ -39,4 +39,6 @@ SYSTEMS = {
         cache={"BACKEND": "django.core.cache.backends.locmem.LocMemCache"},
     ),
 }
+#: After the name of one of our systems, it means the same with the package from another commit.
+BEFORE = " before"
 ORM_CACHES = ("cacheops", "cachalot", "cachex", "cachex-tracking")

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import sys
 from concurrent.futures import ProcessPoolExecutor
 
 import django
@@ -24,6 +25,9 @@ class Worker(ProcessPoolExecutor):
 
 def _set_up(environment):
     os.environ.update(environment, DJANGO_SETTINGS_MODULE=f"{__package__}.settings")
+    if checkout := os.environ.get("BENCHMARK_CHECKOUT"):
+        sys.path.insert(0, checkout)
+        os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)  # For the web servers.
     django.setup()
 
 

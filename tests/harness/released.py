@@ -24,10 +24,10 @@ _CALL = "(exec(source, globals()), globals()[name](*args, **kwargs))[1]"
 
 
 @cache
-def checkout():
-    """A temporary directory that holds the release, until this process ends."""
+def checkout(commit=RELEASE, *paths):
+    """A temporary directory that holds the commit, until this process ends."""
     directory = tempfile.TemporaryDirectory(prefix="cachecontract-release-")
-    archive = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
+    archive = subprocess.check_output(["git", "archive", commit, *paths], cwd=ROOT)
     subprocess.run(["tar", "-x", "-C", directory.name], input=archive, check=True)
     return directory
 

@@ -1,9 +1,10 @@
+import os
 from collections import Counter
 
 from django.db import connection
 from django.db.models import Q
 
-from django_cachecontract import CachedList, CachedRow, register, scope, tallies, tenant
+from django_cachecontract import CachedList, CachedRow, register, scope, tenant
 from django_cachecontract.tasks import drain_outbox
 
 from ..store.models import EXTRAS, Datasheet, Product
@@ -15,7 +16,8 @@ class Contracts(Orm):
 
     scope = staticmethod(scope)
     tenant = staticmethod(tenant)
-    counts_tiers = True
+    # The tallies are no public name, so another commit may not have them.
+    counts_tiers = not os.environ.get("BENCHMARK_CHECKOUT")
 
     def __init__(self):
         super().__init__()
@@ -68,5 +70,7 @@ class Contracts(Orm):
         drain_outbox()
 
     def tiers(self):
+        from django_cachecontract import tallies
+
         totals = tallies.totals()
         return Counter({tier: totals[tier] for tier in tallies.OUTCOMES})

@@ -4,7 +4,7 @@ from django.core.management import BaseCommand, CommandError
 
 from ... import report
 from ...catalog import GROUPS, WORKLOADS
-from ...systems import SYSTEMS
+from ...systems import BEFORE, SYSTEMS
 
 OTHERS = [name for name, system in SYSTEMS.items() if system.app != "django_cachecontract"]
 PROFILED = [name for name, workload in WORKLOADS.items() if workload.in_worker]
@@ -47,12 +47,17 @@ class Command(BaseCommand):
             help="Add this much to each round trip to both servers.",
         )
         parser.add_argument(
+            "--beside",
+            metavar="COMMIT",
+            help="Let the package as it was at this commit take turns too.",
+        )
+        parser.add_argument(
             "--quick",
             action="store_true",
             help="One short round on small inputs. It checks the answers; its figures mean little.",
         )
 
-    def handle(self, *, only, profile, against, delay, quick, **options):
+    def handle(self, *, only, profile, against, delay, beside, quick, **options):
         try:
             from pytest import skip
 
@@ -63,7 +68,7 @@ class Command(BaseCommand):
             if profile:
                 self.profile(runner, WORKLOADS[profile], quick)
             else:
-                self.compare(runner, self.workloads(only), against, delay, quick)
+                self.compare(runner, self.workloads(only), against, delay, beside, quick)
         except skip.Exception as error:  # How the tests' servers say that a program is missing.
             raise CommandError(f"The benchmark starts its own servers, but {error}.") from error
 
@@ -72,13 +77,14 @@ class Command(BaseCommand):
             _, profile = runner.measure(workload, workers, quick=quick, profile=True)
         self.stdout.write(profile)
 
-    def compare(self, runner, workloads, against, delay, quick):
+    def compare(self, runner, workloads, against, delay, beside, quick):
         wanted = {system for workload in workloads for system in workload.others} & set(against)
         others = [name for name in OTHERS if name in wanted and SYSTEMS[name].installed]
         for name in sorted(wanted - set(others)):
             self.stdout.write(f"Left out: {name} is not installed.\n\n")
         subjects = sorted({workload.subject for workload in workloads})
-        with runner.running(others + subjects, delay / 1000) as (workers, versions):
+        subjects += [subject + BEFORE for subject in subjects if beside]
+        with runner.running(others + subjects, delay / 1000, beside) as (workers, versions):
             self.stdout.write(f"{report.conditions(others, versions, delay)}\n\n")
             if quick:
                 self.stdout.write("Quick run: inputs are smaller than the titles say.\n\n")
