@@ -16,11 +16,13 @@ from tempfile import TemporaryDirectory
 
 from django.db import connection, transaction
 from django.db.models import F
+from django_redis import get_redis_connection
 
 from testproject.soak.site import setup
 from tests.harness.servers import PostgreSQL, Redis
 
 WRITERS, ROUNDS, CHANGES = 8, 3, 20_000
+BARE_INSERT = "INSERT INTO bare VALUES (1)"
 _fork = multiprocessing.get_context("fork")
 
 
@@ -31,10 +33,14 @@ def hot_row(seconds):
     from django_cachecontract.operations import draining
     from testproject.soak.site.models import Account, Tally
 
+    connection.cursor().execute("CREATE TABLE bare (n int)")
+    redis = get_redis_connection()
     plain = Account.objects.filter(pk=Account.objects.create(tally_id=1, adds=0).pk)
     ways = {
         "update(F() + 1), on a table with no contract": lambda: plain.update(adds=F("adds") + 1),
+        "one bare INSERT, the floor for add()": lambda: connection.cursor().execute(BARE_INSERT),
         "add()": lambda: Tally.cached.exact.add(1),
+        "one HINCRBY, as hand-written code would buffer": lambda: redis.hincrby("bare", 1),
         "add() with max_loss": lambda: Tally.cached.lossy.add(1),
     }
 
@@ -62,7 +68,10 @@ def hot_row(seconds):
         costs[name].append(cpu / done * 1e6)
         made += done + WRITERS
     tally = Tally.objects.get(pk=1)
-    assert plain.get().adds + tally.exact + tally.lossy == made
+    with connection.cursor() as cursor:
+        [(inserted,)] = cursor.execute("SELECT count(*) FROM bare")
+    buffered = int(redis.hget("bare", 1))
+    assert plain.get().adds + inserted + buffered + tally.exact + tally.lossy == made
     baseline = statistics.median(next(iter(rates.values())))
     for name in ways:
         rate, cost = statistics.median(rates[name]), statistics.median(costs[name])
