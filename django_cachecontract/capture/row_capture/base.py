@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
@@ -89,8 +89,11 @@ class RowCapture:
         """Whether the driver may have refused the statement only because of what we added."""
         raise NotImplementedError
 
-    def payload_without_rows(self, level: Level) -> dict[str, Any]:
-        return {**msgspec.to_builtins(self.whole), "columns": level.columns}
+    def payload_around_rows(self, level: Level) -> tuple[str, str]:
+        """The JSON that goes before and after the rows, which the database lists with commas."""
+        fields = {**msgspec.to_builtins(self.whole), "columns": level.columns, "rows": ()}
+        text = msgspec.json.encode(fields).decode()
+        return text[:-2], text[-2:]
 
     def sql_for(self, names: tuple[str, ...]) -> str:
         spelled = self.columns.facts.columns

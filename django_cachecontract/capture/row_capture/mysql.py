@@ -16,8 +16,6 @@ from __future__ import annotations
 from functools import cached_property
 from typing import Any
 
-import msgspec
-
 from ...compat.connections import Connection, Replay
 from ...planning.changes import Change
 from ..call import Call
@@ -56,13 +54,12 @@ class SessionVariables(RowCapture):
             call.state.execute(reset)
             written = call.run_as(write, call.params, self._read_own_result)
             return written and Change.decode(call.state.query(f"SELECT {payload}")[0][0])
-        steps = f"{write}; SET cc_count = ROW_COUNT(); SET cc_payload = {payload}"
+        steps = f"{write}; SET @cc_written = ROW_COUNT(), @cc_payload = {payload}"
         if outbox:
-            record = f"{outbox.insert} VALUES ({outbox.id}, cc_payload)"
-            steps = f"START TRANSACTION; {steps}; IF cc_count THEN {record}; END IF; COMMIT"
+            record = f"{outbox.insert} VALUES ({outbox.id}, @cc_payload)"
+            steps = f"START TRANSACTION; {steps}; IF @cc_written THEN {record}; END IF; COMMIT"
         return call.run_as(
-            "BEGIN NOT ATOMIC DECLARE cc_count BIGINT; DECLARE cc_payload LONGTEXT CHARSET utf8mb4;"
-            f" {reset}; {steps}; SELECT cc_count, cc_payload; END",
+            f"BEGIN NOT ATOMIC {reset}; {steps}; SELECT CONCAT(@cc_written, ' ', @cc_payload); END",
             call.params,
             self._read_compound,
             commits=bool(outbox),
@@ -73,10 +70,11 @@ class SessionVariables(RowCapture):
         return self.whole if cursor.rowcount else None
 
     def _read_compound(self, cursor: Any, replay: Replay) -> Change | None:
-        [(count, payload)] = cursor.fetchall()
+        # One column, because describing a second costs the driver more than this does.
+        count, payload = cursor.fetchone()[0].split(" ", 1)
         cursor.nextset()
-        replay.show((), 0, count)
-        return Change.decode(payload) if count else None
+        replay.rowcount = int(count)
+        return Change.decode(payload) if replay.rowcount else None
 
     @cached_property
     def _parts(self) -> tuple[str, str, str]:
@@ -91,15 +89,15 @@ class SessionVariables(RowCapture):
         if statement.returning:
             write += f" RETURNING {statement.returning}"
         choices = " ".join(
-            f"WHEN {self._fits(n, level)} AND @cc_count{n} THEN "
-            f"JSON_INSERT({_literal(self.payload_without_rows(level))}, '$.rows', "
-            f"JSON_EXTRACT(CONCAT('[', SUBSTRING(@cc_rows{n}, 2), ']'), '$'))"
+            f"WHEN {self._fits(n, level)} AND @cc_count{n} "
+            f"THEN CONCAT({start}, SUBSTRING(@cc_rows{n}, 2), {end})"
             for n, level in levels
+            for start, end in [map(_literal, self.payload_around_rows(level))]
         )
         return (
             "SET " + ", ".join(f"@cc_count{n} = 0, @cc_rows{n} = {_EMPTY}" for n, _ in levels),
             write,
-            f"CASE {choices} ELSE {_literal(self.whole)} END",
+            f"CASE {choices} ELSE {_literal(self.whole.encode())} END",
         )
 
     def _note(self, n: int, level: Level) -> str:
@@ -117,6 +115,5 @@ class SessionVariables(RowCapture):
         return f"@cc_count{n} <= {level.limit} AND LENGTH(@cc_rows{n}) <= {base.MAX_PAYLOAD}"
 
 
-def _literal(value: object) -> str:
-    """As JSON."""
-    return f"_utf8mb4 X'{msgspec.json.encode(value).hex()}'"
+def _literal(text: str) -> str:
+    return f"_utf8mb4 X'{text.encode().hex()}'"

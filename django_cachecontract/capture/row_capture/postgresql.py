@@ -7,14 +7,15 @@
 
 ``cc_old`` is there only if a watched column may move. Both parts share one snapshot, so they find
 the same rows, and no lock is held for longer than the plain statement holds it.
+
+Planning all that costs more than writing a row. So a statement for one row, such as ``save()``,
+gets a shorter form, in which the UPDATE reads the old values in its own FROM.
 """
 
 from __future__ import annotations
 
 from functools import cached_property
-from typing import Any
-
-import msgspec
+from typing import Any, NamedTuple
 
 from ...compat.connections import Replay
 from ...planning.changes import Change
@@ -26,6 +27,17 @@ from .base import Level, OutboxRow, RowCapture
 _MAX_PARAMETERS = 65_000
 #: An unknown column, a missing privilege, and a feature that a rule or an extension rules out.
 _REFUSALS = {"42703", "42501", "0A000"}
+
+
+class _Form(NamedTuple):
+    #: The WITH clause, up to the end of ``cc_new``.
+    write: str
+    #: What follows SELECT, to give the payload, or no row if none was written.
+    payload: str
+    #: How many columns ``cc_new`` has after the caller's.
+    width: int
+    #: The statement's parameters, in the order that ``write`` takes them.
+    parameters: tuple[slice, ...] = (slice(None),)
 
 
 class OneStatement(RowCapture):
@@ -42,83 +54,106 @@ class OneStatement(RowCapture):
         return getattr(error, "sqlstate", getattr(error, "pgcode", None)) in _REFUSALS
 
     def run(self, call: Call, outbox: OutboxRow | None) -> Change | bool | None:
-        params = list(call.params)
-        if self.moved:
-            head, where, _ = self.statement.counts
-            params[:0] = params[head : head + where]
-            if not self.statement.repeatable:
-                del params[where + head : where + head + where]
-        write, payload, rows = self._parts
+        write, payload, _, parts = self._form
+        params: list[Any] = []
+        for part in parts:
+            params += call.params[part]
         if outbox:
             params.append(outbox.id)
             record = f"{outbox.insert} SELECT %s, {payload} RETURNING payload"
-        else:  # As text, which the driver leaves alone.
-            record = f"SELECT payload::text FROM (SELECT {payload}) cc_payload"
+        else:
+            record = f"SELECT {payload}"
         count = "(SELECT count(*) FROM cc_new)"
-        if outbox and not rows:
-            return call.run_as(f"{write} {record}, {count}", params, self._read)
-        result = rows or f"SELECT payload, {count} FROM cc_change"
-        return call.run_as(f"{write}, cc_change AS ({record}) {result}", params, self._read)
+        if self.statement.returning:
+            first = "CASE WHEN row_number() OVER () = 1 THEN (SELECT payload FROM cc_change) END"
+            sql = f"{write}, cc_change AS ({record}) SELECT *, {first} FROM cc_new"
+        elif outbox:
+            sql = f"{write} {record}, {count}"
+        else:
+            sql = f"{write} SELECT payload, {count} FROM ({record}) cc_change"
+        return call.run_as(sql, params, self._read)
 
     def _read(self, cursor: Any, replay: Replay) -> Change | None:
         rows = cursor.fetchall()
         if self.statement.returning:
-            width = len(rows[0] if rows else cursor.description) - len(self.known) - 1
+            width = len(rows[0] if rows else cursor.description) - self._form.width - 1
             replay.show(rows, width, len(rows))
         else:
-            replay.show((), 0, rows[0][1] if rows else 0)
+            replay.rowcount = rows[0][1] if rows else 0
         verb = "INSERT 0" if self.statement.verb == "INSERT" else self.statement.verb
         replay.statusmessage = f"{verb} {replay.rowcount}"
         return Change.decode(rows[0][-1 if self.statement.returning else 0]) if rows else None
 
     @cached_property
-    def _parts(self) -> tuple[str, str, str]:
-        """The write, the query for the payload, and the query for the caller's rows, if any."""
-        statement = self.statement
-        image = ", ".join(f"{self.sql_for((c,))} AS {self._aliases((c,))}" for c in self.known)
-        old, body, images, rows = "", statement.body, "cc_new", ""
-        if self.moved:
-            where, held = f"({statement.where or 'true'})", image
-            if statement.repeatable:  # The count makes the locking come first.
-                same_rows = f"{where} AND (SELECT count(*) FROM cc_old) >= 0"
-            else:  # Asked twice, it might choose other rows.
-                key = self.sql_for(self.columns.table.primary_key)
-                held, same_rows = f"{image}, {key}", f"({key}) IN (SELECT {key} FROM cc_old)"
-            old = (
-                f"cc_old AS MATERIALIZED (SELECT {held} FROM {statement.target} "
-                f"WHERE {where} FOR NO KEY UPDATE), "
-            )
-            body, names = f"{statement.head} WHERE {same_rows}", self._aliases(self.known)
-            images = f"(SELECT {names} FROM cc_new UNION ALL SELECT {names} FROM cc_old) cc_both"
-        if statement.returning:
-            image = f"{statement.returning}, {image}"
-            first = "CASE WHEN row_number() OVER () = 1 THEN (SELECT payload FROM cc_change) END"
-            rows = f"SELECT *, {first} FROM cc_new"
-        write = f"WITH {old}cc_new AS ({body} RETURNING {image})"
-        return write, self._payload(self.levels, images), rows
+    def _form(self) -> _Form:
+        is_short = self.columns.is_one_row and (self.statement.repeatable or not self.moved)
+        return self._for_one_row() if is_short else self._for_any_rows()
 
-    def _payload(self, levels: list[Level], images: str) -> str:
-        """What follows SELECT, to give the payload at the first level that fits, or no row."""
+    def _for_one_row(self) -> _Form:
+        statement, row = self.statement, f"json_build_array({self.sql_for(self.known)})"
+        # The database may not enforce the key that the model declares.
+        payload = self._payload(self.levels[0], "count(*) = 1", "min(cc_rows)", "cc_new")
+        if not self.moved:
+            return _Form(f"WITH {self._new(statement.body, f'{row}::text cc_rows')}", payload, 1)
+        old = f"(SELECT {row} cc_old {self._locking()}) cc_locked"
+        body = f"{statement.head} FROM {old} WHERE {statement.where}"
+        write = "WITH " + self._new(body, f"concat({row}, ',', cc_old) cc_rows")
+        head, where, _ = statement.counts
+        return _Form(write, payload, 1, (slice(head + where), slice(head, None)))
+
+    def _for_any_rows(self) -> _Form:
+        statement, width = self.statement, len(self.known)
+        image = ", ".join(f"{self.sql_for((c,))} AS {self._aliases((c,))}" for c in self.known)
+        if not self.moved:
+            payload = self._first_that_fits(self.levels, "cc_new")
+            return _Form(f"WITH {self._new(statement.body, image)}", payload, width)
+        head, where, _ = statement.counts
+        parameters = [slice(head, head + where), slice(None)]
+        if statement.repeatable:  # The count makes the locking come first.
+            held = image
+            same_rows = f"({statement.where or 'true'}) AND (SELECT count(*) FROM cc_old) >= 0"
+        else:  # Asked twice, it might choose other rows.
+            key = self.sql_for(self.columns.table.primary_key)
+            held, same_rows = f"{image}, {key}", f"({key}) IN (SELECT {key} FROM cc_old)"
+            parameters[1:] = slice(head), slice(head + where, None)
+        old = f"cc_old AS MATERIALIZED (SELECT {held} {self._locking()})"
+        new = self._new(f"{statement.head} WHERE {same_rows}", image)
+        names = self._aliases(self.known)
+        both = f"(SELECT {names} FROM cc_new UNION ALL SELECT {names} FROM cc_old) cc_both"
+        payload = self._first_that_fits(self.levels, both)
+        return _Form(f"WITH {old}, {new}", payload, width, tuple(parameters))
+
+    def _locking(self) -> str:
+        statement = self.statement
+        return f"FROM {statement.target} WHERE {statement.where or 'true'} FOR NO KEY UPDATE"
+
+    def _new(self, body: str, image: str) -> str:
+        returned = ", ".join(filter(None, [self.statement.returning, image]))
+        return f"cc_new AS ({body} RETURNING {returned})"
+
+    def _first_that_fits(self, levels: list[Level], images: str) -> str:
         level, *wider = levels
-        otherwise = f"(SELECT {self._payload(wider, images)})" if wider else _literal(self.whole)
-        names = self._aliases(level.columns)
-        if not self.columns.is_one_row:
-            distinct = "DISTINCT " * level.is_by_tenant
-            images = f"(SELECT {distinct}{names} FROM {images} LIMIT {level.limit + 1}) cc_rows"
-        rows = f"json_agg(json_build_array({names}))"
-        fields = self.payload_without_rows(level).items()
-        head = ", ".join(f"'{name}', {_literal(value)}" for name, value in fields)
+        names, distinct = self._aliases(level.columns), "DISTINCT " * level.is_by_tenant
+        return self._payload(
+            level,
+            f"count(*) <= {level.limit}",
+            f"string_agg(json_build_array({names})::text, ',')",
+            f"(SELECT {distinct}{names} FROM {images} LIMIT {level.limit + 1}) cc_rows",
+            f"(SELECT {self._first_that_fits(wider, images)})" if wider else "",
+        )
+
+    def _payload(self, level: Level, fits: str, rows: str, source: str, otherwise: str = "") -> str:
+        start, end = map(_literal, self.payload_around_rows(level))
+        otherwise = otherwise or _literal(self.whole.encode())
         return (
-            f"CASE WHEN count(*) <= {level.limit} AND length({rows}::text) <= {base.MAX_PAYLOAD} "
-            f"THEN json_build_object({head}, 'rows', {rows}) ELSE {otherwise} END AS payload "
-            f"FROM {images} HAVING count(*) > 0"
+            f"CASE WHEN {fits} AND length({rows}) <= {base.MAX_PAYLOAD} "
+            f"THEN concat({start}, {rows}, {end}) ELSE {otherwise} "
+            f"END AS payload FROM {source} HAVING count(*) > 0"
         )
 
     def _aliases(self, names: tuple[str, ...]) -> str:
         return ", ".join(f"cc_{self.known.index(name)}" for name in names)
 
 
-def _literal(value: object) -> str:
-    """As JSON."""
-    text = msgspec.json.encode(value).decode()
-    return "E'{}'::json".format(text.replace("\\", "\\\\").replace("'", "''").replace("%", "%%"))
+def _literal(text: str) -> str:
+    return "E'{}'".format(text.replace("\\", "\\\\").replace("'", "''").replace("%", "%%"))
