@@ -10,12 +10,11 @@ from django.db import connections
 from django.db.models.signals import post_migrate
 
 from . import clock, lifecycle
-from .capture import hooks
+from .capture import delivery, hooks
 from .compat.backends import receive_new_connections_first
 from .freshness import sandbox
 from .freshness.database import open_database
 from .reads.write_through import refill
-from .signals import changes_committed
 
 
 def connect(app: AppConfig) -> None:
@@ -25,7 +24,7 @@ def connect(app: AppConfig) -> None:
         if connection.connection is not None:
             hooks.install(connection)
     post_migrate.connect(list_watches, sender=app)
-    changes_committed.connect(refill)
+    delivery.listeners[:] = [refill]
     celery_signals.task_prerun.connect(lifecycle.start_task)
     celery_signals.task_postrun.connect(lifecycle.finish_task)
     lifecycle.follow_django_tasks()

@@ -1,9 +1,5 @@
 from django.dispatch import Signal
 
-#: Sent after this process committed changes and tried to deliver them, with ``using`` (the
-#: database alias) and ``changes``.
-changes_committed = Signal()
-
 #: Sent between units of work, outside any transaction, for periodic chores such as statistics.
 #: Receivers must be cheap when nothing is due.
 idle = Signal()

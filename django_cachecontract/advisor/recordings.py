@@ -124,7 +124,7 @@ def take_part(**kwargs: object) -> None:
     must_store = observer and (now >= me.store_at or periods.now() > observer.end)
     if not (must_store or now >= me.ask_at):
         return
-    if Database.deployment.is_under_test() or storage.in_transaction():
+    if not Database.deployment.keeps_statistics() or storage.in_transaction():
         return
     opened = [each for each in connections.all(initialized_only=True) if each.connection]
     if not (must_store or me.has_connected or opened) or not me.lock.acquire(blocking=False):

@@ -19,14 +19,14 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from ..compat.connections import Connection, filter_query_log, held_by_this_thread
+from ..compat.connections import Connection, filter_query_log, is_held
 from ..planning.changes import Change
 from ..planning.watches import Watches
 from .databases import DIALECTS
 from .databases.base import Dialect
 from .databases.sqlite_lag import SQLiteLag
 from .search_path import SearchPath
-from .transaction import Beginning, Control, Pending, PendingChanges, Sight, Transaction
+from .transaction import NO_CHANGES, Beginning, Control, Pending, PendingChanges, Sight, Transaction
 
 #: The dependency keys that open transactions have changed, by connection. A hit that involves none
 #: of them needn't look at its own connection, which async code couldn't do without a thread hop.
@@ -41,8 +41,6 @@ class ConnectionState:
         self.search_path = SearchPath.of(connection)
         #: Changes that have committed, and still need delivering or an outbox row.
         self.undelivered: list[Pending] = []
-        #: Under a TestCase: its atomic block, and the caching state that ends with that block.
-        self.sandbox: tuple[object, Any] | None = None
         self._transaction = Transaction()
         #: What raw SQL has done to the session, by the dialect's names for it.
         self._session_states: frozenset[str] = frozenset()
@@ -50,7 +48,9 @@ class ConnectionState:
         self._lag = SQLiteLag(connection) if connection.vendor == "sqlite" else None
         # A lock serves as a counter that no signal handler can leave raised: its __exit__ is C.
         self._untracked = RLock()
-        filter_query_log(connection, unless_held=self._untracked)
+        #: Says whether this is inside ``untracked()``.
+        self.is_untracked = is_held(self._untracked)
+        filter_query_log(connection, self.is_untracked)
         weakref.finalize(self, uncommitted.pop, id(self), None)
 
     @classmethod
@@ -67,15 +67,12 @@ class ConnectionState:
         """For a ``with`` block of bookkeeping, which isn't captured as a write or logged."""
         return self._untracked
 
-    @property
-    def internal(self) -> bool:
-        """Whether this is inside ``untracked()``."""
-        return held_by_this_thread(self._untracked)
-
     def query(self, sql: str, params: Sequence[Any] | None = ()) -> list[Any]:
         with self._untracked, self.connection.cursor() as cursor:
             cursor.execute(sql, params)
-            return list(cursor.fetchall()) if cursor.description else []
+            # psycopg takes a while to describe a result.
+            has_rows = sql.startswith("SELECT") or cursor.description
+            return list(cursor.fetchall()) if has_rows else []
 
     def execute(self, sql: str, params: Sequence[Any] | None = ()) -> None:
         with self._untracked, self.connection.cursor() as cursor:
@@ -231,7 +228,8 @@ class ConnectionState:
 
     def add(self, outbox_id: int | None, change: Change, watches: Watches) -> None:
         self.use_watches(watches)
-        changes = self._transaction.changes
+        if (changes := self._transaction.changes) is NO_CHANGES:
+            changes = self._transaction.changes = PendingChanges()
         changes.add(Pending.of(outbox_id, change, watches))
         if changes.dependency_keys:
             uncommitted[id(self)] = changes.dependency_keys

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
@@ -75,7 +74,7 @@ class PendingChanges:
     def __init__(self, items: list[Pending] | None = None) -> None:
         self.items: list[Pending] = []
         self.dependency_keys: set[bytes] = set()
-        self.rows_listed: dict[str, int] = defaultdict(int)
+        self.rows_listed: dict[str, int] = {}
         #: The changes that stand for a whole table, or for one whole tenant.
         self.widened: set[Change] = set()
         for item in items or ():
@@ -85,7 +84,7 @@ class PendingChanges:
         self.dependency_keys |= item.dependency_keys
         self.items.append(item)
         change = item.change
-        self.rows_listed[change.table] += len(change.rows)
+        self.rows_listed[change.table] = self.rows_listed.get(change.table, 0) + len(change.rows)
         if item.outbox_id == 0 or change.names:
             return
         if not change.columns:
@@ -101,11 +100,16 @@ class PendingChanges:
         return replace(change, rows=tuple(rows)) if rows else None
 
 
+#: Shared by the transactions that have none, so nothing is ever added to it.
+NO_CHANGES = PendingChanges()
+
+
 class Transaction:
     """Only ``ConnectionState`` changes this. In autocommit, each write gets one of its own."""
 
     # These defaults keep it cheap to make.
     control = Control.DJANGO
+    changes = NO_CHANGES
     began: Beginning | None = None
     isolation: str | None = None
     #: Outbox rows that were written, but that a rollback may have removed.
@@ -114,6 +118,3 @@ class Transaction:
     savepoints: tuple[tuple[str, int], ...] = ()
     #: Told when a rollback undoes changes that were passed on early. See ``settle()``.
     on_undo: Callable[[], None] | None = None
-
-    def __init__(self) -> None:
-        self.changes = PendingChanges()

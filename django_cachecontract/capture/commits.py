@@ -16,6 +16,7 @@ from django import db
 
 from ..backends.connection_state import ConnectionState
 from ..backends.transaction import Control
+from ..compat.connections import in_atomic, is_closed
 from ..compat.interrupts import is_interruption
 from ..freshness.database import Database, databases, forget_schema
 from . import delivery
@@ -94,7 +95,7 @@ class Commits:
 
     def _commit(self, commit: Callable[[], None]) -> None:
         state = self.state
-        if self.connection.in_atomic_block:
+        if in_atomic(self.connection):
             # Django raises for a commit() inside atomic(), and the transaction stays open.
             return commit()
         self.before_commit()
@@ -125,7 +126,7 @@ class Commits:
             rollback()
         except db.Error:
             # Inside atomic(), Django raises without rolling back, so the transaction stays open.
-            if not self.connection.in_atomic_block:
+            if not in_atomic(self.connection):
                 self.state.rolled_back()
             raise
         self.ended(committed=False)
@@ -143,7 +144,7 @@ class Commits:
                     self.ended(committed=True)
         finally:
             close()
-            if self.connection.connection is None or self.connection.closed_in_transaction:
+            if is_closed(self.connection):
                 state.rolled_back()
                 if self.changed_schema:
                     forget_schema(self.state)
@@ -177,7 +178,7 @@ class Commits:
 
     def _autocommit_is_on(self) -> None:
         state = self.state
-        if state.internal or self.connection.in_atomic_block:
+        if state.is_untracked() or in_atomic(self.connection):
             return
         state.session_changed("SET autocommit = 0", entered=False)
         if state.control is Control.SQL:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 
 from django import db
 
@@ -15,27 +16,16 @@ from ..freshness.database import Database, databases
 from ..outbox import log
 from ..planning.changes import Change
 from ..planning.dependency_keys import EVERYTHING
-from ..signals import changes_committed
 from .routes import is_watched
 
 logger = logging.getLogger("django_cachecontract")
 
+#: Each is called with a database's alias and the changes that this process has just delivered.
+listeners: list[Callable[[str, list[Change]], None]] = []
+
 
 def append(state: ConnectionState, database: Database, change: Change) -> int:
-    """Write an outbox row, and return its id."""
-    prefix = database.catalog.prefix or ""
-    if state.connection.vendor != "sqlite":
-        return log.append(state, prefix, change)
-    # The application may ask for last_insert_rowid(), so our row takes the rowid that it gives.
-    outbox_id = log.new_outbox_id()
-    state.execute(
-        "UPDATE cachecontract_outbox SET rowid = random() WHERE rowid = last_insert_rowid()"
-    )
-    state.execute(
-        f"{log.insert_sql(prefix).removesuffix(')')}, rowid) VALUES (%s, %s, last_insert_rowid())",
-        [outbox_id, change.encode()],
-    )
-    return outbox_id
+    return log.append(state, database.catalog.prefix or "", change)
 
 
 def refresh_quietly(state: ConnectionState, database: Database) -> bool:
@@ -56,10 +46,14 @@ def refresh_quietly(state: ConnectionState, database: Database) -> bool:
     return True
 
 
+def _knows_watches(state: ConnectionState, database: Database) -> bool:
+    return database.catalog.is_current() or refresh_quietly(state, database)
+
+
 def before_commit(state: ConnectionState, database: Database) -> None:
     """Record what has no outbox row yet, such as a write to a table that is now being watched."""
     catalog = database.catalog
-    is_readable = (catalog.is_current() or refresh_quietly(state, database)) and catalog.is_readable
+    is_readable = _knows_watches(state, database) and catalog.is_readable
     # A snapshot that is older than the list can't show what was added, so assume the worst.
     _record_missing(
         state, database, state.pending, everything=is_readable and not catalog.is_current()
@@ -76,7 +70,7 @@ def after_commit(state: ConnectionState, database: Database, *, can_query: bool 
         if can_query:
             try:
                 # The statement or the commit may have taken a while.
-                if not (catalog.is_current() or refresh_quietly(state, database)):
+                if not _knows_watches(state, database):
                     items[:] = map(Pending.in_doubt, items)  # So that the drain takes them again.
                 _record_missing(state, database, items, everything=False)
             except db.Error:
@@ -84,17 +78,17 @@ def after_commit(state: ConnectionState, database: Database, *, can_query: bool 
         items = [item.under(catalog.watches) for item in items]
         if watched := [item for item in items if item.dependency_keys]:
             deliver(state, database, watched)
-            changes = [item.change for item in watched]
-            changes_committed.send_robust(Database, using=database.alias, changes=changes)
-        owed = () if can_query and catalog.prefix is None else watched if can_query else items
-        state.undelivered = list({i.change: i for i in owed if i.outbox_id is None}.values())
+            for listener in listeners:
+                listener(database.alias, [item.change for item in watched])
+        if can_query:  # So the list of watches is known, and so is whether there is an outbox.
+            items = watched if catalog.prefix is not None else []
+        state.undelivered = list({i.change: i for i in items if i.outbox_id is None}.values())
     except Exception as error:
         if is_interruption(error):
             raise
         logger.exception("A commit couldn't be delivered. The drain will deliver it.")
         state.undelivered = []
-        database.follower.hear({EVERYTHING})
-        database.follower.leave()
+        database.follower.hear_undelivered({EVERYTHING})
 
 
 def deliver(state: ConnectionState, database: Database, pending: list[Pending]) -> None:
@@ -107,8 +101,7 @@ def deliver(state: ConnectionState, database: Database, pending: list[Pending]) 
     for other in list(databases.values()):
         # Another alias of the same database has entries of its own to invalidate.
         if other is not database and other.identity == database.identity:
-            other.follower.hear(keys)
-            other.follower.leave()
+            other.follower.hear_undelivered(keys)
     events = tallies.project.events
     events["delivered" if delivered else "delivery_failed"] += 1
     for item in pending:

@@ -62,7 +62,7 @@ class Hooks:
         self, execute: Callable[..., Any], sql: Any, params: Any, many: bool, context: Any
     ) -> Any:
         state = self.state
-        if state.internal or _is_plain_select(sql):
+        if state.is_untracked() or _is_plain_select(sql):
             if state.began is None and state.is_open and not sql.startswith("SHOW"):
                 self._note_beginning()
             return execute(sql, params, many, context)

@@ -60,7 +60,7 @@ def run_write(call: Call, database: Database, statement: Write) -> None:
 
 def _run_captured(call: Call, database: Database, route: Route, capture: base.RowCapture) -> None:
     state, catalog = call.state, database.catalog
-    is_bulk = state.changes.rows_listed[route.whole.table] > MAX_ROWS_PER_TRANSACTION
+    is_bulk = state.changes.rows_listed.get(route.whole.table, 0) > MAX_ROWS_PER_TRANSACTION
     records_itself = (
         capture.records_in_transaction if state.is_open else capture.records_in_autocommit
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from itertools import takewhile
 from typing import Any, TypeVar
 
-from .connections import Connection, test_case_block
+from .connections import Connection
 
 Hook = TypeVar("Hook")
 
@@ -25,10 +25,9 @@ def atomic_depth(connection: Connection) -> int:
     return len(connection.atomic_blocks)
 
 
-def will_run_hooks(connection: Connection) -> bool:
+def commits_with_its_block(connection: Connection) -> bool:
     """Whether the open transaction is an ``atomic()`` that commits when its block ends."""
-    is_atomic = connection.in_atomic_block and connection.commit_on_exit
-    return is_atomic and test_case_block(connection) is None
+    return connection.in_atomic_block and connection.commit_on_exit
 
 
 def first_hooks(connection: Connection, kind: type[Hook]) -> list[Hook]:

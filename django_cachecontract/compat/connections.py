@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -25,22 +24,23 @@ def intercept(owner: object, method: str, around: Callable[..., Any]) -> None:
     setattr(owner, method, partial(around, getattr(owner, method)))
 
 
-def held_by_this_thread(lock: Any) -> bool:
-    return lock._is_owned()  # type: ignore[no-any-return]
+def is_held(lock: Any) -> Callable[[], bool]:
+    """A function that says whether the calling thread holds this ``RLock``."""
+    return lock._is_owned  # type: ignore[no-any-return]
 
 
 class _QueryLog(deque[Any]):
-    unless_held: Any = None
+    is_paused: Callable[[], bool] = bool
 
     def append(self, query: Any) -> None:
-        if not (self.unless_held and held_by_this_thread(self.unless_held)):
+        if not self.is_paused():
             super().append(query)
 
 
-def filter_query_log(connection: Connection, *, unless_held: object) -> None:
-    """Keep statements out of ``connection.queries`` while a lock is held."""
+def filter_query_log(connection: Connection, is_paused: Callable[[], bool]) -> None:
+    """Keep some statements out of ``connection.queries``."""
     connection.queries_log = log = _QueryLog(connection.queries_log, connection.queries_log.maxlen)
-    log.unless_held = unless_held
+    log.is_paused = is_paused
 
 
 def log_statements_as_sent(connection: Connection) -> None:
@@ -59,23 +59,17 @@ def log_statements_as_sent(connection: Connection) -> None:
     intercept(connection.ops, "last_executed_query", last_executed_query)
 
 
-def test_case_block(connection: Connection) -> object | None:
-    """The innermost ``atomic()`` that a ``TestCase`` opened, if there is one."""
-    blocks: list[Any] = connection.atomic_blocks
-    if not (blocks and blocks[0]._from_testcase):
-        return None
-    return [block for block in blocks if block._from_testcase][-1]  # type: ignore[no-any-return]
+def in_atomic(connection: Connection) -> bool:
+    return connection.in_atomic_block
 
 
-def in_own_atomic(connection: Connection) -> bool:
-    """Whether the application, as opposed to a ``TestCase``, has an ``atomic()`` open."""
-    blocks: list[Any] = connection.atomic_blocks
-    return bool(blocks) and not blocks[-1]._from_testcase
+def must_roll_back(connection: Connection) -> bool:
+    return connection.needs_rollback
 
 
-def running_tests() -> bool:
-    state = getattr(sys.modules.get("django.test.utils"), "_TestState", None)
-    return hasattr(state, "saved_data")
+def is_closed(connection: Connection) -> bool:
+    """Inside ``atomic()``, Django keeps hold of the driver's connection after closing it."""
+    return connection.connection is None or connection.closed_in_transaction
 
 
 class StandIn:

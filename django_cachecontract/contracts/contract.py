@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
@@ -37,6 +37,8 @@ class Contract:
     is_computed = True
     #: Whether it keeps values in the cache. A counter, for one, doesn't.
     has_entries = True
+    #: A lone key of exactly this type is its own id, and needs no ``identify()``.
+    plain_key_type: type | None = None
     #: The terms that this kind of contract doesn't take from ``DEFAULTS``.
     ignored_defaults: frozenset[str] = frozenset()
 
@@ -95,6 +97,13 @@ class Contract:
         """Whether its terms allow for data that decides access."""
         is_relaxed = self.stale_if_error or self.stale_while_revalidate or self.check_every
         return bool(self.approved_by) and not is_relaxed
+
+    def identify_all(self, keys: Sequence[Any]) -> list[tuple[tuple[Any, ...], tuple[Any, ...]]]:
+        """``identify()`` for each distinct key."""
+        if {*map(type, keys)} == {self.plain_key_type}:
+            distinct = list(zip(dict.fromkeys(keys)))
+            return list(zip(distinct, distinct, strict=True))
+        return list({both[1]: both for both in map(self.identify, zip(keys))}.values())
 
     def identify(self, key: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """The key in its one spelling, and its id: the same in plain numbers and text."""

@@ -43,7 +43,7 @@ class ModelContract(TableContract):
         self.existence_filter: bool = getattr(declaration, "existence_filter", False)
         self.select_related: tuple[str, ...] = as_tuple(getattr(declaration, "select_related", ()))
         self.key_fields = [KeyField(field, self.label) for field in self._key_fields()]
-        self._clean_type = self.key_fields[0].clean_type if len(self.key_fields) == 1 else None
+        self.plain_key_type = self.key_fields[0].clean_type if len(self.key_fields) == 1 else None
         self.order_by = self._ordering() if self.is_list else ()
         self.limit = self._limit()
         self.defer = tuple(map(self._deferred, as_tuple(getattr(declaration, "defer", ()))))
@@ -63,7 +63,7 @@ class ModelContract(TableContract):
 
     def identify(self, key: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         fields = self.key_fields
-        if len(key) == 1 and type(key[0]) is self._clean_type:
+        if len(key) == 1 and type(key[0]) is self.plain_key_type:
             return key, key
         if len(key) == 1 and isinstance(key[0], tuple | list):
             key = tuple(key[0])

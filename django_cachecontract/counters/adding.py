@@ -13,7 +13,7 @@ from django.db.models import F, QuerySet
 from django.db.models.functions import Coalesce
 
 from ..backends.redis.client import redis_client
-from ..compat.commit_hooks import first_hook, will_run_hooks
+from ..compat.commit_hooks import first_hook
 from ..context import active_tenant, current_scope, next_sequence
 from ..exceptions import TenantRequired
 from ..freshness.database import open_database
@@ -115,7 +115,7 @@ class BoundCounter:
         if not state.is_open:
             (self.send if may_wait else self._write)(row.address, units)
             totals().note_add(row, units, began)
-        elif will_run_hooks(state.connection):
+        elif self.database.will_run_commit_hooks(state):
             if not may_wait:
                 self._write(row.address, units)
             adds = first_hook(state.connection, AfterCommit)

@@ -10,7 +10,7 @@ from django.db.models import Subquery, Value
 
 from .. import clock, tallies
 from ..backends.transaction import Sight
-from ..compat.commit_hooks import first_hooks, will_run_hooks
+from ..compat.commit_hooks import first_hooks
 from ..context import bypass, bypassing, current_scope, next_sequence
 from ..models.counters import CounterProgress
 from ..planning.dependency_keys import EVERYTHING, canonical, digest_of, purge_key
@@ -39,7 +39,7 @@ class TotalsRead(BoundCounter):
             and self.database.identity
             and self.is_switched_on
             and not bypassing.get()
-            and (not state.is_open or will_run_hooks(state.connection))
+            and (not state.is_open or self.database.will_run_commit_hooks(state))
         )
         slots = {key: totals().slot(row) for key, row in rows.items()} if may_cache else {}
         found = {key: u for key, slot in slots.items() if (u := self._hit(slot)) is not None}

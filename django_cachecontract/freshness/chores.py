@@ -40,7 +40,7 @@ class Chores:
 
     def run(self, state: ConnectionState, follower: Follower) -> None:
         catalog = self._catalog
-        if state.is_open or state.internal or catalog.prefix is None:
+        if state.is_open or state.is_untracked() or catalog.prefix is None:
             return
         try:
             if catalog.needs_listing:

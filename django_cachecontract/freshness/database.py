@@ -11,12 +11,14 @@ from typing import ClassVar
 from django import db
 from django.db import connections, router
 
+from .. import clock
 from ..backends.connection_state import ConnectionState
 from ..backends.databases.facts import TableFacts
 from ..backends.redis.breaker import RedisUnavailable
 from ..backends.redis.client import redis_client
 from ..backends.redis.ledger import Ledger
-from ..backends.transaction import Stamp
+from ..backends.transaction import Sight, Stamp
+from ..compat.commit_hooks import commits_with_its_block
 from ..conf import on_reset
 from ..context import next_sequence
 from ..contracts.contract import Contract
@@ -42,22 +44,23 @@ databases: dict[str, Database] = {}
 class Deployment:
     """The questions whose answers differ under Django's tests. ``sandbox`` gives the others."""
 
-    def is_under_test(self) -> bool:
-        return False
+    def keeps_statistics(self) -> bool:
+        return True
 
     def listing_delay(self) -> float:
-        return 0 if self.is_under_test() else LISTING_DELAY  # No other release runs beside tests.
+        return LISTING_DELAY
 
     def database_for(self, state: ConnectionState) -> Database:
-        return deployed(state)
+        alias = state.connection.alias
+        database = databases.get(alias) or databases.setdefault(alias, Database(state))
+        database.plans.follow_registry(state)
+        return database
 
 
 class Database:
     """Ties an alias's parts together, and replaces the follower when the database is another."""
 
     deployment: ClassVar[Deployment] = Deployment()
-    #: Whether no other connection reads or writes what this one sees.
-    is_private = False
 
     def __init__(self, state: ConnectionState) -> None:
         self.alias = state.connection.alias
@@ -89,7 +92,7 @@ class Database:
 
     def table(self, state: ConnectionState, name: str) -> TableFacts | None:
         """What the database says of a table, or None if it has none of that name."""
-        return self.catalog.tables.get(state, [name]).get(name)
+        return self.catalog.tables.get_one(state, name)
 
     def tables(self, state: ConnectionState, names: Collection[str]) -> dict[str, TableFacts]:
         return self.catalog.tables.get(state, names)
@@ -133,6 +136,21 @@ class Database:
         state.connection.ensure_connection()
         if self.catalog.reconnected or not self.catalog.is_current():
             self.refresh(state)
+
+    def moment_of_load(self, state: ConnectionState) -> tuple[Stamp | None, float]:
+        """A stamp and a time, such that the next statement sees every commit before them."""
+        stamp, now, began = self.follower.stamp, clock.now(), state.began
+        if began is None or (began.stamp != stamp and state.sight() is Sight.LATEST):
+            return stamp, now
+        return began.stamp, began.time
+
+    def may_have_written(self, state: ConnectionState) -> bool:
+        """Whether the connection's reads may show uncommitted writes, even a trigger's."""
+        written = state.is_open and state.dialect.has_written(state.query)
+        return bool(state.pending) if written is None else written
+
+    def will_run_commit_hooks(self, state: ConnectionState) -> bool:
+        return commits_with_its_block(state.connection)
 
     def catch_up_now(self, state: ConnectionState) -> bool:
         """Hear of every change that has committed so far, delivered or not."""
@@ -208,13 +226,6 @@ def _expire_other_catalogs(follower: Follower) -> None:
     if follower.ledger:
         with suppress(RedisUnavailable):
             follower.ledger.deliver(b"", [SWITCHES], ())
-
-
-def deployed(state: ConnectionState) -> Database:
-    alias = state.connection.alias
-    database = databases.get(alias) or databases.setdefault(alias, Database(state))
-    database.plans.follow_registry(state)
-    return database
 
 
 def address_of(state: ConnectionState) -> tuple[object, ...]:

@@ -88,9 +88,11 @@ class Follower:
                 self._seen.update(outbox_ids)
         return True
 
-    def hear(self, keys: Collection[bytes]) -> None:
+    def hear_undelivered(self, keys: Collection[bytes]) -> None:
+        """Learn of a commit that Redis may not have been told of."""
         with self._state:
             self._hear(keys, clock.now())
+        self.leave()
 
     def catch_up_with_ledger(self) -> None:
         """The common part of ``sync()``, which needs no database connection."""

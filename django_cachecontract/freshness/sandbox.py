@@ -1,7 +1,6 @@
 """Caching while Django's tests run. ``install()`` is the one place where test mode comes in.
 
-It replaces ``Database.deployment``. Background work asks that whether it is under test, and the
-read path sees only a ``Database`` that ``is_private``.
+It replaces ``Database.deployment``, so that a ``TestCase`` gets a ``Database`` of another class.
 """
 
 from __future__ import annotations
@@ -13,16 +12,18 @@ from django import db
 
 from .. import clock
 from ..backends.connection_state import ConnectionState
-from ..compat.connections import in_own_atomic, running_tests, test_case_block
+from ..backends.transaction import Stamp
+from ..compat.test_cases import in_own_atomic, running_tests, test_case_block
 from ..conf import on_reset
 from ..context import next_sequence
 from ..outbox import log
 from ..planning.dependency_keys import EVERYTHING
 from ..planning.watches import Watch
-from .database import Database, Deployment, deployed
+from .database import Database, Deployment
 from .follower import Follower
 
-_sandboxed: set[ConnectionState] = set()
+#: For each connection under a TestCase: the test's atomic block, and what ends with that block.
+_sandboxes: dict[ConnectionState, tuple[object, Sandbox]] = {}
 
 
 def install() -> None:
@@ -30,15 +31,25 @@ def install() -> None:
 
 
 class _TestAware(Deployment):
-    def is_under_test(self) -> bool:
-        return running_tests()
+    def keeps_statistics(self) -> bool:
+        return not running_tests()
+
+    def listing_delay(self) -> float:
+        return 0 if running_tests() else super().listing_delay()  # No other release runs here.
 
     def database_for(self, state: ConnectionState) -> Database:
-        if block := test_case_block(state.connection):
-            return Sandbox.inside(block, state)
-        if state.sandbox:
+        block = test_case_block(state.connection)
+        if _sandboxes and _sandboxes.get(state, (block,))[0] is not block:
             _leave(state)
-        return deployed(state)
+        if block is None:
+            return super().database_for(state)
+        if state not in _sandboxes:
+            _sandboxes[state] = (block, Sandbox(state, super().database_for(state)))
+        sandbox = _sandboxes[state][1]
+        sandbox.plans.follow_registry(state)
+        sandbox.plans.complete(state)
+        sandbox.settle(state)
+        return sandbox
 
 
 class _SandboxFollower(Follower):
@@ -53,39 +64,34 @@ class Sandbox(Database):
     It lives in process memory alone, and counts the end of each outermost ``atomic()`` as a commit.
     """
 
-    is_private = True
-
-    def __init__(self, state: ConnectionState) -> None:
+    def __init__(self, state: ConnectionState, real: Database) -> None:
         super().__init__(state)
         self.identity = f"test {next_sequence()}"
         # Shared, so that a test doesn't pay for reading every watch and table again.
-        real = deployed(state)
         self.catalog, self.plans = real.catalog, real.plans
         self.catalog.discard()
+        self.catalog.revision += 1  # Readers that are bound to the real one must look again.
         self.follower = _SandboxFollower(self.catalog)
         self._triggered: set[int] = set()
 
-    @classmethod
-    def inside(cls, block: object, state: ConnectionState) -> Sandbox:
-        if not state.sandbox or state.sandbox[0] is not block:
-            _leave(state)
-            state.sandbox = (block, cls(state))
-            _sandboxed.add(state)
-        sandbox: Sandbox = state.sandbox[1]
-        sandbox.plans.follow_registry(state)
-        sandbox.plans.complete(state)
-        sandbox.settle(state)
-        return sandbox
+    def moment_of_load(self, state: ConnectionState) -> tuple[Stamp | None, float]:
+        return self.follower.stamp, clock.now()
+
+    def may_have_written(self, state: ConnectionState) -> bool:
+        return False
+
+    def will_run_commit_hooks(self, state: ConnectionState) -> bool:
+        return False
 
     def is_watching(self, watches: Collection[Watch], since: float = 0) -> bool:
         return True
 
     def settle(self, state: ConnectionState) -> None:
         if state.pending and not in_own_atomic(state.connection):
-            self.follower.hear(state.settle(on_undo=self.undo_settled))
+            self.follower.hear_undelivered(state.settle(on_undo=self.undo_settled))
 
     def undo_settled(self) -> None:
-        self.follower.hear({EVERYTHING})
+        self.follower.hear_undelivered({EVERYTHING})
 
     def _adopt_identity(self) -> None:
         pass
@@ -100,19 +106,18 @@ class Sandbox(Database):
         rows, heard = log.written_by_triggers(state, prefix), self._triggered
         new = (log.decode(outbox_id, rows[outbox_id]) for outbox_id in rows.keys() - heard)
         self._triggered = set(rows)
-        self.follower.hear(log.dependency_keys_of(new, self.catalog.watches))
+        self.follower.hear_undelivered(log.dependency_keys_of(new, self.catalog.watches))
         if heard - self._triggered:
             self.undo_settled()
 
 
 def _leave(state: ConnectionState) -> None:
-    if state.sandbox:
-        sandbox, state.sandbox = state.sandbox[1], None
-        sandbox.catalog.discard()  # What the test wrote there has been rolled back.
-        sandbox.retire()
+    _, sandbox = _sandboxes.pop(state)
+    sandbox.catalog.discard()  # What the test wrote there has been rolled back.
+    sandbox.retire()
 
 
 @on_reset
 def _forget_all() -> None:
-    while _sandboxed:
-        _leave(_sandboxed.pop())
+    for state in list(_sandboxes):
+        _leave(state)

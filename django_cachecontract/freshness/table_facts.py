@@ -10,7 +10,6 @@ from django.apps import apps
 from .. import clock
 from ..backends.connection_state import ConnectionState
 from ..backends.databases.facts import TableFacts
-from ..backends.search_path import SearchPath
 from ..backends.transaction import Sight
 from ..planning.tables import table_name
 
@@ -53,6 +52,11 @@ class TableFactsCache:
             facts = {}
         return {name: found for name in names if (found := facts.get(name) or copy.facts.get(name))}
 
+    def get_one(self, state: ConnectionState, name: str) -> TableFacts | None:
+        copy = self._copy_for(state)
+        is_recent = clock.now() - copy.checked < CHECK_EVERY
+        return (is_recent and copy.facts.get(name)) or self.get(state, [name]).get(name)
+
     def recheck(self, state: ConnectionState) -> None:
         if self._copies:
             self._recheck(state, self._copy_for(state))
@@ -66,8 +70,8 @@ class TableFactsCache:
         self._on_change(False)  # So that whoever relies on the facts asks again.
 
     def _copy_for(self, state: ConnectionState) -> _Copy:
-        key: object = state.schema
-        if key is None or SearchPath.of(state.connection).has_changed_role:
+        key: object = state.search_path.current()
+        if key is None or state.search_path.has_changed_role:
             key = state.dialect.session_key(state.query)
         if (copy := self._copies.get(key)) is None:
             if len(self._copies) >= MAX_SCHEMAS:

@@ -53,7 +53,7 @@ def connect() -> None:
 
 def _is_test_run(**kwargs: object) -> bool:
     global _has_run_tests
-    _has_run_tests = _has_run_tests or Database.deployment.is_under_test()
+    _has_run_tests = _has_run_tests or not Database.deployment.keeps_statistics()
     return _has_run_tests
 
 

@@ -79,10 +79,10 @@ class Specimen:
 
 
 def from_blob(contract: Contract, key: bytes, blob: object) -> Specimen | None:
-    unsealed = codec.unseal_origin(key, blob) if isinstance(blob, bytes) else None
-    if not (unsealed and unsealed[2] and isinstance(blob, bytes)):
+    unsealed = codec.unseal(key, blob) if isinstance(blob, bytes) else None
+    if not (unsealed and unsealed[3] and isinstance(blob, bytes)):
         return None
-    _, raw, (tenant, values) = unsealed
+    _, raw, _, (tenant, values) = unsealed
     return Specimen(contract, tenant, values, raw, (key, blob))
 
 

@@ -15,10 +15,11 @@ from __future__ import annotations
 
 import logging
 import secrets
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from operator import itemgetter
+from typing import Any
 
 from ..backends.connection_state import ConnectionState
 from ..backends.transaction import Sight
@@ -35,6 +36,7 @@ PAGE_ROWS = 2 * BATCH_ROWS
 #: Past this many keys, further changes count as tenant-wide. Past twice that, table-wide.
 MAX_DEPENDENCY_KEYS = 30_000
 _MAX_LOOKUPS = 900
+_HORIZON = "CASE WHEN horizon_server = pg_postmaster_start_time() THEN horizon ELSE 0 END"
 
 #: The aliases whose outbox has a horizon, and those on which a restore is still to be recorded.
 _with_horizon: set[str] = set()
@@ -50,8 +52,7 @@ def unnumbered_sql(state: ConnectionState, prefix: str) -> str:
     """A condition for the unnumbered rows."""
     if state.connection.alias not in _with_horizon:
         return f"batch = {UNNUMBERED}"
-    horizon = "CASE WHEN horizon_server = pg_postmaster_start_time() THEN horizon ELSE 0 END"
-    return f"batch = {UNNUMBERED} AND writer >= (SELECT {horizon} FROM {prefix}cachecontract_log)"
+    return f"batch = {UNNUMBERED} AND writer >= (SELECT {_HORIZON} FROM {prefix}cachecontract_log)"
 
 
 def next_horizon_sql(state: ConnectionState) -> str:
@@ -75,13 +76,17 @@ def new_outbox_id() -> int:
     return secrets.randbits(62) + 1
 
 
+def table(prefix: str) -> str:
+    return f"{prefix}cachecontract_outbox"
+
+
 def insert_sql(prefix: str) -> str:
-    return f"INSERT INTO {prefix}cachecontract_outbox (mark, payload)"
+    return f"INSERT INTO {table(prefix)} (mark, payload)"
 
 
 def append(state: ConnectionState, prefix: str, change: Change) -> int:
     outbox_id = new_outbox_id()
-    state.execute(f"{insert_sql(prefix)} VALUES (%s, %s)", [outbox_id, change.encode()])
+    state.dialect.add_outbox_row(state.query, table(prefix), outbox_id, change.encode())
     return outbox_id
 
 
@@ -121,24 +126,39 @@ def read(state: ConnectionState, prefix: str, cursor: int | None, seen: Collecti
     return page
 
 
-def _read(state: ConnectionState, prefix: str, cursor: int | None, seen: Collection[int]) -> Page:
-    outbox = f"{prefix}cachecontract_outbox"
+def _select(
+    state: ConnectionState, prefix: str, cursor: int | None
+) -> tuple[Sequence[int] | None, list[Any]]:
+    """The log's extent, and the rows after the cursor, from one snapshot."""
+    log, outbox = f"{prefix}cachecontract_log", table(prefix)
     select = f"SELECT batch, mark, {state.dialect.payload} FROM {outbox} WHERE"
     after = UNNUMBERED - 1 if cursor is None else min(cursor, UNNUMBERED)
     limit = f"LIMIT {PAGE_ROWS}"
-    if state.connection.alias in _with_horizon:
+    if state.connection.alias not in _with_horizon:
+        wanted = f"SELECT * FROM ({select} batch > {after} ORDER BY batch {limit}) page"
+    else:
+        # Usually nothing was numbered since the cursor, and this takes a third less time to plan.
+        for *extent, found in state.query(
+            f"SELECT last_batch, pruned_through, ARRAY(SELECT mark || ' ' || payload FROM {outbox} "
+            f"WHERE batch = {UNNUMBERED} AND writer >= {_HORIZON} ORDER BY writer {limit}) "
+            f"FROM {log} WHERE last_batch = {after}"
+        ):
+            pairs = (each.split(" ", 1) for each in found)
+            return extent, [(UNNUMBERED, int(outbox_id), payload) for outbox_id, payload in pairs]
         wanted = (
-            f"({select} batch > %s AND batch < {UNNUMBERED} ORDER BY batch {limit}) UNION ALL "
+            f"({select} batch > {after} AND batch < {UNNUMBERED} ORDER BY batch {limit}) UNION ALL "
             f"({select} {unnumbered_sql(state, prefix)} ORDER BY writer {limit})"
         )
-    else:
-        wanted = f"SELECT * FROM ({select} batch > %s ORDER BY batch {limit}) page"
-    extent_sql = f"SELECT last_batch, pruned_through, NULL FROM {prefix}cachecontract_log"
-    rows = state.query(f"{extent_sql} UNION ALL {wanted}", [after])
-    extent = [row for row in rows if row[2] is None]
+    rows = state.query(f"SELECT last_batch, pruned_through, NULL FROM {log} UNION ALL {wanted}")
+    extents = (row[:2] for row in rows if row[2] is None)
+    return next(extents, None), [row for row in rows if row[2] is not None]
+
+
+def _read(state: ConnectionState, prefix: str, cursor: int | None, seen: Collection[int]) -> Page:
+    outbox, (extent, rows) = table(prefix), _select(state, prefix, cursor)
     if not extent:
         return Page(0, complete=False, rewound=True)
-    [(last_batch, pruned_through, _)] = extent
+    last_batch, pruned_through = extent
     if cursor not in (None, last_batch, pruned_through):
         assert cursor is not None
         if cursor < pruned_through:
@@ -148,7 +168,7 @@ def _read(state: ConnectionState, prefix: str, cursor: int | None, seen: Collect
             return Page(last_batch, rewound=True)
 
     page = Page(last_batch)
-    rows = sorted((row for row in rows if row[2] is not None), key=itemgetter(0))[:PAGE_ROWS]
+    rows = sorted(rows, key=itemgetter(0))[:PAGE_ROWS]
     if len(rows) == PAGE_ROWS:  # The last batch in the page may be cut short.
         cut = max(row[0] for row in rows)
         rows = [row for row in rows if row[0] < cut]
@@ -188,7 +208,7 @@ def _all_exist(state: ConnectionState, outbox: str, outbox_ids: list[int]) -> bo
 def written_by_triggers(state: ConnectionState, prefix: str) -> dict[int, str]:
     """Payloads by outbox id."""
     columns = f"mark, {state.dialect.payload}"
-    return dict(state.query(f"SELECT {columns} FROM {prefix}cachecontract_outbox WHERE mark < 0"))
+    return dict(state.query(f"SELECT {columns} FROM {table(prefix)} WHERE mark < 0"))
 
 
 def decode(outbox_id: int, payload: str) -> Change:

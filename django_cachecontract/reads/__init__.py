@@ -4,6 +4,8 @@ reader          the public reads: finds the tenant and the scope's cache, and tr
 lookup          a read that needs more than a hit: the switches, and each tier in turn
 single_flight   who loads a missing key, and who waits
 batch           each tier's part in a read: memory, Redis and the database
+redis_tier      one read's fetches, leases and stores
+entries         makes an entry from a raw value
 scoped_cache    a scope's memo, and the rule for whether an entry may be served
 bound_contract  a contract on one database: its terms, its keys' prefix, whether it can cache
 source          what the path needs from the thing that it caches

@@ -6,9 +6,7 @@ returns the rest.
 
 from __future__ import annotations
 
-import random
 from collections.abc import Sequence
-from math import log
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -16,28 +14,21 @@ from django.core.exceptions import MultipleObjectsReturned, ObjectDoesNotExist
 
 from .. import clock
 from ..backends.connection_state import ConnectionState
-from ..backends.memory import Entry, memory, size_of
-from ..backends.transaction import Sight, Stamp
+from ..backends.memory import Entry, memory
+from ..backends.transaction import Stamp
 from ..compat.interrupts import is_interruption
-from ..conf import on_reset
 from ..exceptions import InvalidKey, ListTooLong, TenantRequired
 from ..planning.dependency_keys import EVERYTHING, purge_key
 from ..planning.plans import Key
-from . import codec
+from . import codec, entries
 from .outcomes import Outcome, Reason
+from .redis_tier import RedisTier
 from .scoped_cache import KeyAndId, ScopedCache
 from .source import LoadContext, Loaded
 from .switches import SWITCHED_OFF
 
-#: Each process adds at most this many empty results to Redis, per contract and ``negative_ttl``.
-MAX_SHARED_NEGATIVES = 10_000
-#: In bytes: an entry with its place in a partition, and one dependency key.
-_ENTRY_SIZE, _DEPENDENCY_KEY_SIZE = 900, 56
 #: These are answers or mistakes, not failures that a stale value should hide.
 _NOT_FAILURES = InvalidKey, ListTooLong, MultipleObjectsReturned, ObjectDoesNotExist, TenantRequired
-#: Of its own, so that a program's seeded sequence isn't disturbed.
-_random = random.Random()
-on_reset(_random.seed)  # Or forked workers would all refresh an entry at the same moment.
 
 
 class Miss(NamedTuple):
@@ -61,43 +52,26 @@ class Answer(NamedTuple):
 class BatchRead:
     """A read of up to a few hundred keys, on one connection."""
 
-    __slots__ = (
-        "answers",
-        "bound",
-        "cache",
-        "context",
-        "events",
-        "follower",
-        "is_unproven",
-        "last_load",
-        "redis_keys",
-        "refresh_within",
-        "state",
-        "unsent",
-    )  # fmt: skip
-
     def __init__(
         self,
         cache: ScopedCache,
         state: ConnectionState,
-        given: Any = None,
-        refresh_within: float | None = None,
+        redis: RedisTier,
+        given: Any,
+        refresh_within: float | None,
     ) -> None:
-        self.cache, self.state = cache, state
+        self.cache, self.state, self.redis = cache, state, redis
         self.bound = bound = cache.bound
         self.follower, self.events = bound.follower, bound.counts.events
         self.context = LoadContext(state.connection, cache.tenant, cache.vary, given)
         #: For a reload that nobody waits for: an entry must have this many seconds left.
         self.refresh_within = refresh_within
-        #: These two are by the key's id.
+        #: By the key's id.
         self.answers: dict[Key, Answer] = {}
-        self.redis_keys: dict[Key, bytes] = {}
         #: Whether the freshness check failed after the keys were asked of Redis.
         self.is_unproven = False
         #: When the latest load began, and the sequence of the latest freshness check by then.
         self.last_load = (clock.NEVER, 0)
-        #: Loaded entries that are yet to go to Redis: key, bytes and milliseconds to live.
-        self.unsent: list[tuple[bytes, bytes, int]] = []
 
     def prove(self) -> bool:
         """Whether the scope is fresh. Does its freshness check if that is due."""
@@ -185,83 +159,47 @@ class BatchRead:
 
     # Redis
 
-    def from_redis(
-        self, misses: Sequence[Miss], owner: int, lease: float
-    ) -> list[tuple[Miss, int | None]]:
+    def from_redis(self, misses: Sequence[Miss]) -> list[tuple[Miss, int | None]]:
         """Answer from Redis, and ask for a lease on each key that it lacks.
 
-        Returns the rest, each with its lease's owner, or None where there is no lease to wait for.
+        Returns the rest, each with the lease's holder if that is another reader.
         """
-        started = clock.now()
-        sequence, replies = self._fetch(misses, owner, lease, started)
-        if not self.prove():
-            self.is_unproven, sequence = True, 0
-        if not replies:
+        cache, redis, min_ttl = self.cache, self.redis, self.refresh_within or 0.0
+        for _, _, reason, previous in misses:
+            if previous and reason is Reason.REFRESHED_EARLY:
+                # Accept Redis's entry only if it expires later than the one being refreshed.
+                left = previous.expires - clock.now()
+                min_ttl = max(min_ttl, left + entries.ttl_of(cache, previous) / 100)
+        replies = redis.fetch(cache, [miss.id for miss in misses], min_ttl)
+        is_proven = self.prove()
+        self.is_unproven |= not is_proven
+        if not (replies and redis.sequence and is_proven):
             return [(miss, None) for miss in misses]
         rest: list[tuple[Miss, int | None]] = []
         for miss, (reply, number) in zip(misses, replies, strict=True):
-            if not sequence:
-                # Nothing in this reply can be trusted, but its leases must still be released.
-                rest.append((miss, owner if reply == owner else None))
-            elif isinstance(reply, bytes):
-                if not self._adopt(miss, reply, sequence, started + number / 1000):
-                    rest.append((miss, None))
-            elif number and miss.reason is Reason.COLD:
-                rest.append((miss._replace(reason=Reason.INVALIDATED), reply))
+            if not isinstance(reply, bytes):
+                if number and miss.reason is Reason.COLD:
+                    miss = miss._replace(reason=Reason.INVALIDATED)
+                rest.append((miss, None if reply == redis.owner else reply))
+                continue
+            entry = redis.entry_in(cache, (miss.key, miss.id), reply, number)
+            if entry and self.serve(miss.id, entry, Outcome.REDIS):
+                cache.keep_in_memory(miss.id, entry)
             else:
-                rest.append((miss, reply))
+                self.events["undecodable"] += entry is None
+                rest.append((miss, None))
         return rest
-
-    def _fetch(
-        self, misses: Sequence[Miss], owner: int, lease: float, now: float
-    ) -> tuple[int, list[tuple[bytes | int, int]]]:
-        if not self.follower.stamp.position:
-            return 0, []
-        keys, min_ttl = [], self.refresh_within or 0.0
-        for _, key_id, reason, previous in misses:
-            self.redis_keys[key_id] = key = self.cache.redis_key(key_id)
-            keys.append(key)
-            if previous and reason is Reason.REFRESHED_EARLY:
-                # Accept Redis's entry only if it expires later than the one being refreshed.
-                min_ttl = max(min_ttl, previous.expires - now + self._ttl_of(previous) / 100)
-        return self.follower.fetch(keys, owner, lease, min_ttl) or (0, [])
-
-    def _adopt(self, miss: Miss, blob: bytes, sequence: int, expires: float) -> bool:
-        """Answer with an entry from Redis, if it can be read and is valid."""
-        entry = None
-        if unsealed := codec.unseal(self.redis_keys[miss.id], blob):
-            dependency_keys, raw, load_seconds = unsealed
-            try:
-                entry = self.new_entry(miss, raw, dependency_keys, sequence, clock.NEVER)
-            except Exception as error:  # A loader's result may need another release's classes.
-                if is_interruption(error):
-                    raise
-        if entry is None:
-            self.events["undecodable"] += 1
-            return False
-        _set_expiry(entry, min(expires, clock.now() + self._ttl_of(entry)), load_seconds)
-        if not self.serve(miss.id, entry, Outcome.REDIS):
-            return False
-        self.cache.keep_in_memory(miss.id, entry)
-        return True
-
-    def send_to_redis(self, leased: Sequence[Key], owner: int) -> None:
-        """Store what was loaded, and release the leases on these keys."""
-        leases = [self.redis_keys[key_id] for key_id in leased if key_id in self.redis_keys]
-        if (self.unsent or leases) and (ledger := self.follower.ledger):
-            ledger.store(self.unsent, leases, owner, self.bound.counts.note_failed_stores)
-            self.unsent = []
 
     # The database
 
     def from_database(self, misses: Sequence[Miss], refusal: Reason | None) -> None:
         """Load the keys, and keep the entries unless there is a ``refusal`` or one turns up."""
-        bound, state = self.bound, self.state
+        bound, cache, state = self.bound, self.cache, self.state
         try:
             bound.database.refresh_for_load(state)
-            if bound.is_outdated and bound.reason_to_bypass(self.cache.tenant) in SWITCHED_OFF:
+            if bound.is_outdated and bound.reason_to_bypass(cache.tenant) in SWITCHED_OFF:
                 return  # The reader leaves unanswered keys to the ORM.
-            stamp, started = self.moment_of_load()
+            stamp, started = bound.database.moment_of_load(state)
             synced, fresh_as_of = self.follower.synced, self.follower.fresh_as_of
             began = perf_counter()
             results = self.ask_source([miss.key for miss in misses])
@@ -275,7 +213,8 @@ class BatchRead:
             if self.fall_back(misses, bound.terms.stale_if_error, Reason.ERROR):
                 raise
             return
-        bound.workload.load_seconds = seconds = perf_counter() - began
+        seconds = perf_counter() - began
+        bound.workload.note_load(seconds)
         self.last_load = (started, synced)
         self.events["loads"] += 1
         self.events["loaded_keys"] += len(misses)
@@ -294,12 +233,12 @@ class BatchRead:
                 is_listed = bound.database.is_watching(loaded.watches, since=started)
                 reason = None if is_listed else Reason.NOT_LISTED_YET
             # Before the entry is sized, since pickling makes non-ASCII text hold more memory.
-            origin = (self.cache.tenant, miss.key) if bound.contract.may_store_keys else None
+            origin = (cache.tenant, miss.key) if bound.contract.may_store_keys else None
             body = b"" if reason else codec.serialise(loaded.raw, seconds, origin)
-            entry = self.new_entry(miss, loaded.raw, depends_on, sequence, started)
-            # Jittered downwards only, since ``ttl`` is a bound too.
-            lifetime = self._ttl_of(entry) * (1 - 0.1 * _random.random())
-            _set_expiry(entry, min(started + lifetime, loaded.expires), seconds)
+            key = miss.key, miss.id
+            entry = entries.new_entry(cache, key, loaded.raw, depends_on, sequence, started)
+            lifetime = entries.jittered(entries.ttl_of(cache, entry))
+            entries.set_expiry(entry, min(started + lifetime, loaded.expires), seconds)
             if reason:
                 self.answers[miss.id] = Answer(entry, Outcome.BYPASS, reason)
                 continue
@@ -310,29 +249,20 @@ class BatchRead:
             if len(body) > bound.terms.max_bytes or len(depends_on) > codec.MAX_DEPENDENCY_KEYS:
                 reason = Reason.TOO_LARGE
             elif entry.expires > started:
-                self._keep(miss.id, entry, body, position)
+                cache.keep_in_memory(miss.id, entry)
+                self.events["stored"] += 1
+                self.events["stored_bytes"] += len(body)
+                if position:
+                    self.redis.store(bound, entry, body, position)
             self.answers[miss.id] = Answer(entry, Outcome.MISS, reason, miss.previous)
 
     def ask_source(self, keys: Sequence[Key]) -> list[Loaded]:
         return self.bound.source.load(self.context, keys)
 
-    def moment_of_load(self) -> tuple[Stamp | None, float]:
-        """A stamp and a time, such that the next statement sees every commit before them."""
-        state = self.state
-        stamp, now, began = self.follower.stamp, clock.now(), state.began
-        if began is None or self.bound.database.is_private:  # Nobody else writes to it.
-            return stamp, now
-        if began.stamp != stamp and state.sight() is Sight.LATEST:
-            return stamp, now
-        return began.stamp, began.time
-
     def may_hold_unseen_writes(self) -> bool:
         """Whether a trigger or a procedure may have changed the rows, in this very transaction."""
-        state, bound = self.state, self.bound
-        if not (bound.terms.outside_writers and state.is_open) or bound.database.is_private:
-            return False
-        written = state.dialect.has_written(state.query)
-        return bool(state.pending) if written is None else written
+        bound = self.bound
+        return bound.terms.outside_writers and bound.database.may_have_written(self.state)
 
     def _refusal_of_load(self, stamp: Stamp | None, started: float) -> Reason | None:
         if self.is_unproven:
@@ -342,62 +272,3 @@ class BatchRead:
         if self.state.began and not self.bound.database.is_watching(self.bound.watches, started):
             return Reason.OLD_SNAPSHOT  # It is from before writers reported on these tables.
         return Reason.OWN_WRITE if self.may_hold_unseen_writes() else None
-
-    def _keep(self, key_id: Key, entry: Entry, body: bytes, position: bytes | None) -> None:
-        """Put a loaded entry in memory, and queue it for Redis."""
-        self.cache.keep_in_memory(key_id, entry)
-        self.events["stored"] += 1
-        self.events["stored_bytes"] += len(body)
-        key, left = self.redis_keys.get(key_id), int((entry.expires - clock.now()) * 1000)
-        if position and key and left > 0 and self._redis_has_room(entry):
-            self.unsent.append((key, codec.seal(key, position, entry.dependency_keys, body), left))
-
-    def _redis_has_room(self, entry: Entry) -> bool:
-        """Caps what made-up keys can add. An empty list is as easily made up as a missing row."""
-        if entry.raw != ():
-            return True
-        workload, now = self.bound.workload, clock.now()
-        since, count = workload.negatives
-        if now - since > self.bound.terms.negative_ttl:
-            since, count = now, 0
-        workload.negatives = (since, count + 1)
-        if count >= MAX_SHARED_NEGATIVES:
-            self.events["negatives_capped"] += 1
-        return count < MAX_SHARED_NEGATIVES
-
-    # Entries
-
-    def new_entry(
-        self, miss: Miss, raw: Any, depends_on: Sequence[bytes], sequence: int, fresh_as_of: float
-    ) -> Entry:
-        """An entry that lacks only its lifetime."""
-        entry, source = Entry(), self.bound.source
-        copy = source.prepare(raw)
-        entry.label, entry.key, entry.id = self.bound.contract.label, miss.key, miss.id
-        entry.raw, entry.hits = raw, 0
-        entry.copy, entry.absent = copy or _nothing, copy is None
-        entry.dependency_keys = tuple(depends_on)
-        entry.sequence, entry.fresh_as_of = sequence, fresh_as_of
-        entry.size = (
-            _ENTRY_SIZE
-            + len(depends_on) * _DEPENDENCY_KEY_SIZE
-            + size_of(miss.key + self.cache.vary)
-            + size_of(raw)
-            + source.prepared_bytes(raw, entry.copy)
-        )
-        return entry
-
-    def _ttl_of(self, entry: Entry) -> float:
-        terms = self.bound.terms
-        return terms.negative_ttl if entry.absent else terms.ttl
-
-
-def _set_expiry(entry: Entry, expires: float, load_seconds: float) -> None:
-    """Also draws when this process refreshes it: the slower the load, the earlier (XFetch)."""
-    left = expires - clock.now()
-    lead = (load_seconds + 0.01 * left) * (1 - log(1 - _random.random()))
-    entry.expires, entry.refresh_at = expires, expires - min(lead, left / 2)
-
-
-def _nothing() -> None:
-    return None

@@ -61,10 +61,14 @@ class Workload:
         for _ in range(config().MAX_CONCURRENT_LOADS):
             self.permits.put(None)
         self.loading_threads: set[int] = set()
-        #: How long the latest load took.
-        self.load_seconds = 0.0
+        #: For how many seconds one process may keep the others waiting for a key.
+        self.lease = self._shortest_lease = config().LOAD_WAIT
         #: Since when, and how many, empty results were stored in Redis.
         self.negatives = (clock.NEVER, 0)
+
+    def note_load(self, seconds: float) -> None:
+        """A slow load is worth a longer wait, but not without end."""
+        self.lease = min(max(self._shortest_lease, 2 * seconds), 10 * self._shortest_lease)
 
 
 class Binder:
@@ -132,6 +136,7 @@ class BoundContract:
         self.plan: Plan = source.plan
         self.contract = contract = self.contracts[0]
         self.counts = tallies.of(contract.label)
+        self.has_filter: bool = getattr(contract, "existence_filter", False)
         self.schema = state.schema
         schemas = [facts.schema for _, facts in sorted(self._tables.items()) if facts.schema]
         home = (catalog.prefix or "").removesuffix(".")
@@ -147,6 +152,10 @@ class BoundContract:
         self.prefix = codec.digest(ascii((database.identity, *what, *where)).encode())
         #: Process memory is judged by this alias's follower, so aliases don't share entries there.
         self.local_prefix = self.prefix + database.alias.encode()
+        #: What its keys in Redis start with.
+        self.redis_prefix = contract.label.encode() + b":"
+        if ledger := self.follower.ledger:
+            self.redis_prefix = ledger.entry_prefix + self.redis_prefix
         self.purge_keys = lru_cache(maxsize=1_024)(self._purge_keys)
 
         #: Why nothing can be cached here, if so.

@@ -58,19 +58,8 @@ def dependency_keys_in(blob: bytes) -> list[bytes]:
     return split_keys(blob[_KEYS_START : _KEYS_START + count * DEPENDENCY_KEY_BYTES])
 
 
-def unseal(key: bytes, blob: bytes) -> tuple[list[bytes], Any, float] | None:
-    """The dependency keys, the raw value and the load time. None unless we signed it."""
-    opened = _open(key, blob)
-    return opened and opened[:3]
-
-
-def unseal_origin(key: bytes, blob: bytes) -> tuple[list[bytes], Any, Any] | None:
-    """The dependency keys, the raw value and the origin."""
-    opened = _open(key, blob)
-    return opened and (opened[0], opened[1], opened[3])
-
-
-def _open(key: bytes, blob: bytes) -> tuple[list[bytes], Any, float, Any] | None:
+def unseal(key: bytes, blob: bytes) -> tuple[list[bytes], Any, float, Any] | None:
+    """The dependency keys, then what ``serialise()`` was given. None unless we signed it."""
     dependency_keys = dependency_keys_in(blob)
     end = _KEYS_START + len(dependency_keys) * DEPENDENCY_KEY_BYTES
     body = blob[end + _SIGNATURE :]

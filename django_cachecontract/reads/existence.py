@@ -21,11 +21,13 @@ from django.db.models import Q, QuerySet
 from django.db.transaction import atomic
 
 from .. import clock
+from ..compat.connections import must_roll_back
 from ..compat.queries import Compiled
 from ..freshness.follower import Follower
 from ..planning.dependency_keys import canonical
 from ..planning.plans import QueryPlan
 from .batch import BatchRead, Miss
+from .entries import new_entry
 from .outcomes import Outcome
 from .rows import RowSource
 
@@ -128,7 +130,7 @@ def deny_absent(batch: BatchRead, misses: list[Miss]) -> list[Miss]:
         if _digest(parameters[1:]) in found.digests:
             continue
         depends_on = batch.dependency_keys_of(miss.key, miss.id)
-        entry = batch.new_entry(miss, (), depends_on, found.sequence, clock.NEVER)
+        entry = new_entry(batch.cache, (miss.key, miss.id), (), depends_on, found.sequence)
         entry.refresh_at = entry.expires = found.expires
         if batch.serve(miss.id, entry, Outcome.PROCESS):
             batch.events["filtered"] += 1
@@ -181,13 +183,13 @@ def _sees_only_commits(batch: BatchRead) -> bool:
 def _build(batch: BatchRead, plan: QueryPlan) -> tuple[Filter, int] | None:
     """The filter, and how many keys it holds."""
     contract, connection = plan.contract, batch.context.connection
-    stamp, started = batch.moment_of_load()
+    stamp, started = batch.bound.database.moment_of_load(batch.state)
     try:
         # The read already has its answer, and must not lose it to a statement timeout.
         with atomic(connection.alias) if batch.state.is_open else nullcontext():
             digests = _read_keys(batch, plan)
     except db.Error as error:
-        if connection.needs_rollback:
+        if must_roll_back(connection):
             raise
         batch.events["filter_failures"] += 1
         logger.warning("%s has no existence filter: %s.", contract.label, type(error).__name__)

@@ -59,7 +59,7 @@ class Layout:
             + sum(related.prototype_bytes for related in self.related)
         )
         track_copies(self.model)
-        self.is_plain = builds_plainly(self.model)
+        self.is_plain, self.from_db = builds_plainly(self.model), from_db_of(self.model)
 
 
 class RowPrototype:
@@ -118,7 +118,7 @@ class RowPrototype:
     def _through_from_db(self, values: Mapping[str, Any]) -> Model:
         layout = self.layout
         in_order = [values[attname] for attname in layout.attnames]
-        instance = from_db_of(layout.model)(layout.alias, layout.attnames, in_order)
+        instance = layout.from_db(layout.alias, layout.attnames, in_order)
         for name in layout.annotations:
             setattr(instance, name, values[name])
         mark_as_copy(instance, self)

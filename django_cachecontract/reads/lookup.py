@@ -7,47 +7,41 @@ from typing import Any
 
 from ..backends.connection_state import ConnectionState
 from ..planning.plans import Key
-from . import existence, single_flight
+from . import existence
 from .batch import Answer, BatchRead, Miss
 from .outcomes import Outcome, Reason
 from .scoped_cache import CHUNK, KeyAndId, ScopedCache
+from .single_flight import Turn
 
 
 def read(
     cache: ScopedCache,
     state: ConnectionState,
+    turn: Turn,
     keys: Sequence[KeyAndId],
     given: Any = None,
     refresh_within: float | None = None,
 ) -> dict[Key, Answer]:
     """Answers by the key's id. A key has none if the contract is switched off for it."""
     size = max(1, CHUNK // max(1, len(keys[0][0])))
-    if len(keys) <= size:
-        return _read_chunk(cache, state, keys, given, refresh_within)
-    answers: dict[Key, Answer] = {}
-    for start in range(0, len(keys), size):
-        answers |= _read_chunk(cache, state, keys[start : start + size], given, refresh_within)
-    return answers
+    if len(keys) > size:
+        answers: dict[Key, Answer] = {}
+        for start in range(0, len(keys), size):
+            chunk = keys[start : start + size]
+            answers |= read(cache, state, turn, chunk, given, refresh_within)
+        return answers
 
-
-def _read_chunk(
-    cache: ScopedCache,
-    state: ConnectionState,
-    keys: Sequence[KeyAndId],
-    given: Any,
-    refresh_within: float | None,
-) -> dict[Key, Answer]:
-    batch, is_fresh = BatchRead(cache, state, given, refresh_within), True
+    batch, is_fresh = BatchRead(cache, state, turn.redis, given, refresh_within), True
     fills = cache.fills
     # With nothing in memory to judge, the fetch from Redis does the freshness check on its way.
-    if fills and (not batch.follower.stamp.position or _is_any_held(cache, keys)):
+    if fills and (not batch.follower.stamp.position or any(cache.holds(i) for _, i in keys)):
         is_fresh = batch.prove()
     if cache.bound.is_outdated or not fills:
         checked_with = batch.follower if fills else None
         _rebind(cache, state)
         if cache.is_switched_off or (refresh_within is not None and not cache.fills):
             return {}
-        batch = BatchRead(cache, state, given, refresh_within)
+        batch = BatchRead(cache, state, turn.redis, given, refresh_within)
         if (fills := cache.fills) and batch.follower is not checked_with:
             is_fresh = batch.prove()
     catalog = cache.bound.catalog
@@ -55,37 +49,30 @@ def _read_chunk(
 
     if not fills and cache.bypass:
         misses = [Miss(key, key_id, cache.bypass, None) for key, key_id in keys]
-        single_flight.load(batch, misses, cache.bypass)
+        turn.load_alone(batch, misses, cache.bypass)
         return batch.answers
     if is_fresh and catalog.checked >= catalog.changed:
-        _read_tiers(batch, keys)
+        _read_tiers(turn, batch, keys)
     else:
         misses = [
             Miss(key, key_id, Reason.UNPROVEN, cache.in_memory(key_id) or cache.memo.get(key_id))
             for key, key_id in keys
         ]
-        single_flight.load(batch, misses, Reason.UNPROVEN)
+        turn.load_alone(batch, misses, Reason.UNPROVEN)
     if cache.bound.is_outdated:
         _rebind(cache, state)  # The round trip that fetched them may have brought news of a switch.
     if cache.is_switched_off:
         return {}
     if cache.bypass and refresh_within is None:
-        _overrule_hits(batch, keys, cache.bypass)
+        _overrule_hits(turn, batch, keys, cache.bypass)
     return batch.answers
-
-
-def _is_any_held(cache: ScopedCache, keys: Sequence[KeyAndId]) -> bool:
-    for _, key_id in keys:  # noqa: SIM110 (a generator would cost more than one key's look)
-        if key_id in cache.memo or cache.in_memory(key_id):
-            return True
-    return False
 
 
 def _rebind(cache: ScopedCache, state: ConnectionState) -> None:
     cache.bind(cache.bound.binder.bind(state, recheck=True))
 
 
-def _read_tiers(batch: BatchRead, keys: Sequence[KeyAndId]) -> None:
+def _read_tiers(turn: Turn, batch: BatchRead, keys: Sequence[KeyAndId]) -> None:
     misses, written = batch.from_memory(keys), []
     if own_writes := batch.state.dependency_keys:
         written = [
@@ -95,18 +82,17 @@ def _read_tiers(batch: BatchRead, keys: Sequence[KeyAndId]) -> None:
         ]
         written_ids = {miss.id for miss in written}
         misses = [miss for miss in misses if miss.id not in written_ids]
-    has_filter = getattr(batch.bound.contract, "existence_filter", False)
-    if has_filter:
+    if batch.bound.has_filter:
         misses = existence.deny_absent(batch, misses)
     if misses:
-        single_flight.fill(batch, misses)
+        turn.fill(batch, misses)
     if written:
-        single_flight.load(batch, written, Reason.OWN_WRITE)
-    if has_filter:
+        turn.load_alone(batch, written, Reason.OWN_WRITE)
+    if batch.bound.has_filter:
         existence.note_absent(batch)
 
 
-def _overrule_hits(batch: BatchRead, keys: Sequence[KeyAndId], reason: Reason) -> None:
+def _overrule_hits(turn: Turn, batch: BatchRead, keys: Sequence[KeyAndId], reason: Reason) -> None:
     """Serve from the database after all. In shadow mode, count what the cache would have done."""
     answers = batch.answers
     hits = {
@@ -117,7 +103,7 @@ def _overrule_hits(batch: BatchRead, keys: Sequence[KeyAndId], reason: Reason) -
     for key_id in hits:
         del answers[key_id]
     if misses := [Miss(key, key_id, reason, None) for key, key_id in keys if key_id in hits]:
-        single_flight.load(batch, misses, reason)
+        turn.load_alone(batch, misses, reason)
     if reason is not Reason.SHADOW:
         return
     batch.events["shadow_hits"] += len(hits)

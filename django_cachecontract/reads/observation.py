@@ -226,7 +226,7 @@ class Computation:
         self, execute: Any, sql: Any, params: Any, many: bool, context: Any
     ) -> Any:
         connection = context["connection"]
-        if computing.get() is self and not ConnectionState.of(connection).internal:
+        if computing.get() is self and not ConnectionState.of(connection).is_untracked():
             if connection.alias == self._alias:
                 with _unobserved():
                     self._read_raw(str(sql))
@@ -316,7 +316,10 @@ def _unobserved() -> Iterator[None]:
 
 def _around_select(select: Select, proceed: Callable[[], Any]) -> Any:
     computation = computing.get()
-    if not isinstance(computation, Computation) or ConnectionState.of(select.connection).internal:
+    if (
+        not isinstance(computation, Computation)
+        or ConnectionState.of(select.connection).is_untracked()
+    ):
         return proceed()
     with _unobserved():  # Neither its SQL nor our own is to be taken for raw SQL.
         return computation.around_select(select, proceed)

@@ -14,6 +14,9 @@ class Outcome(StrEnum):
     STALE = "stale"
 
 
+IN_MEMORY = frozenset({Outcome.MEMO, Outcome.PROCESS})
+
+
 class Reason(StrEnum):
     """Why a key wasn't a plain hit."""
 

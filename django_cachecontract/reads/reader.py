@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from time import perf_counter
 from typing import Any, Generic, TypeVar
@@ -16,6 +17,7 @@ from django.db import DEFAULT_DB_ALIAS, connections, router
 from ..backends.connection_state import ConnectionState
 from ..backends.memory import Entry
 from ..backends.search_path import schema_switching
+from ..compat.interrupts import then_always
 from ..conf import on_reset
 from ..context import LazyTenant, Scope, bypassing, current_scope, current_tenant
 from ..contracts.contract import Contract
@@ -24,17 +26,20 @@ from ..exceptions import InvalidContract, InvalidKey, TenantRequired
 from ..freshness.database import Database
 from ..planning.plans import Key, Plan
 from . import lookup, vary
+from .batch import Answer
 from .bound_contract import Binder, BoundContract
 from .computed import source_for
 from .events import Witness, listeners
-from .outcomes import Outcome, Reason
+from .outcomes import IN_MEMORY, Outcome, Reason
 from .scoped_cache import CHUNK, KeyAndId, ScopedCache
+from .single_flight import Turn
 from .source import LoadContext, Source, computing
 
 Value = TypeVar("Value")
 MAX_KEYS = 1_000_000
 #: In place of ``vary`` values that a disabled contract couldn't find. Nothing is cached under it.
 _NO_VARY = ("",)
+_REMEMBERED = frozenset({Outcome.PROCESS, Outcome.REDIS, Outcome.MISS})
 
 #: The database, the schema and the ``vary`` values of a read.
 Route = tuple[str, str | None, tuple[str, ...]]
@@ -77,7 +82,9 @@ class Reader(Generic[Value]):
 
     def get(self, *key: object) -> Value:
         """The value for a key. A ``CachedRow`` raises ``DoesNotExist`` when there is none."""
-        key, key_id = (self._contract or self.contract).identify(key)
+        contract, key_id = self._contract or self.contract, key
+        if len(key) != 1 or type(key[0]) is not contract.plain_key_type:
+            key, key_id = contract.identify(key)
         return self.read(key, None, None, None, key_id)
 
     def get_many(self, keys: Iterable[object]) -> dict[Any, Value]:
@@ -128,7 +135,10 @@ class Reader(Generic[Value]):
         """Load the keys that are missing or expire within this many seconds. Returns how many."""
         if not (identified := self._identify_all(keys)):
             return 0
-        answers = lookup.read(*self.open(), identified, refresh_within=within)
+        turn = Turn()
+        answers = then_always(
+            turn.release, lookup.read, *self.open(), turn, identified, None, within
+        )
         return sum(answer.outcome is Outcome.MISS for answer in answers.values())
 
     def open(
@@ -158,10 +168,9 @@ class Reader(Generic[Value]):
         if isinstance(keys, str | bytes) or not isinstance(keys, Iterable):
             kind = type(keys).__name__
             raise InvalidKey(f"{contract.label}.get_many() takes a list of keys, not a {kind}.")
-        identified = list(map(contract.identify, zip(islice(keys, MAX_KEYS + 1))))
-        if len(identified) > MAX_KEYS:
+        if len(listed := list(islice(keys, MAX_KEYS + 1))) > MAX_KEYS:
             raise InvalidKey(f"{contract.label}.get_many() takes at most {MAX_KEYS} keys.")
-        return list({both[1]: both for both in identified}.values())
+        return contract.identify_all(listed)
 
     def _only(self, found: dict[Any, Value]) -> Value:
         for value in found.values():
@@ -293,19 +302,13 @@ class Reader(Generic[Value]):
         """Copies of the values that a hit didn't find, by key."""
         if enclosing := computing.get():
             # Our own queries aren't the enclosing computation's.
-            try:
-                try:
-                    computing.set(None)
-                    return self._read_missing(cache, keys, given, witness)
-                finally:
-                    computing.set(enclosing)
-            except BaseException:
-                computing.set(enclosing)  # The line above may itself have been interrupted.
-                raise
-        began = perf_counter()
-        cache, state = self._connect(cache)
-        is_plain = bypassing.get() or cache.vary is _NO_VARY
-        answers = {} if is_plain else lookup.read(cache, state, keys, given)
+            def apart() -> dict[Any, Value]:
+                computing.set(None)
+                return self._read_missing(cache, keys, given, witness)
+
+            return then_always(partial(computing.set, enclosing), apart)
+        began, turn = perf_counter(), Turn()
+        cache, answers = then_always(turn.release, self._look_up, cache, turn, keys, given)
         found, unanswered = {}, []
         for key, key_id in keys:
             if (answer := answers.get(key_id)) is None:
@@ -315,22 +318,31 @@ class Reader(Generic[Value]):
             cache.count(outcome, reason)
             if entry.fresh_as_of < cache.oldest:
                 cache.oldest = entry.fresh_as_of
-            if outcome in (Outcome.PROCESS, Outcome.REDIS, Outcome.MISS):
+            if outcome in _REMEMBERED:
                 cache.remember(key_id, entry)
-            if outcome is not Outcome.MEMO and outcome is not Outcome.PROCESS:
+            if outcome not in IN_MEMORY:
                 self.note(key, outcome, reason, given, previous)
             if witness:
                 witness.saw(entry, outcome, reason)
             if not entry.absent:
                 found[key[0] if len(key) == 1 else key] = entry.copy()
         if unanswered:
-            context = LoadContext(state.connection, cache.tenant, cache.vary, given)
-            found = _merge(keys, found, self._read_plainly(cache, context, unanswered, witness))
+            found = _merge(keys, found, self._read_plainly(cache, unanswered, given, witness))
         cache.seconds += perf_counter() - began
         return found
 
+    def _look_up(
+        self, cache: ScopedCache, turn: Turn, keys: list[KeyAndId], given: Any
+    ) -> tuple[ScopedCache, dict[Key, Answer]]:
+        """The cache, which connecting may change, and the answers by the key's id."""
+        is_plain = bypassing.get() or cache.vary is _NO_VARY
+        if len(keys) == 1 and not is_plain and (entry := turn.fetch_one(cache, keys[0])):
+            return cache, {entry.id: Answer(entry, Outcome.REDIS, None)}
+        cache, state = self._connect(cache)
+        return cache, {} if is_plain else lookup.read(cache, state, turn, keys, given)
+
     def _read_plainly(
-        self, cache: ScopedCache, context: LoadContext, keys: list[Key], witness: Witness | None
+        self, cache: ScopedCache, keys: list[Key], given: Any, witness: Witness | None
     ) -> dict[Any, Value]:
         """As the ORM would, under ``bypass()`` or for a contract that is switched off."""
         reason = Reason.BYPASSED if bypassing.get() else cache.bypass or Reason.DISABLED
@@ -338,10 +350,12 @@ class Reader(Generic[Value]):
         if witness:
             witness.saw_plain_reads(len(keys), reason)
         found: dict[Key, Value] = {}
+        connection = connections[cache.bound.database.alias]
+        context = LoadContext(connection, cache.tenant, cache.vary, given)
         for start in range(0, len(keys), CHUNK):
             found |= cache.bound.source.read_plainly(context, keys[start : start + CHUNK])
         for key in keys:
-            self.note(key, Outcome.BYPASS, reason, context.given, None)
+            self.note(key, Outcome.BYPASS, reason, given, None)
         return {key[0] if len(key) == 1 else key: value for key, value in found.items()}
 
 

@@ -8,6 +8,7 @@ thread's load are all judged by that one method, in sync and async code alike.
 
 from __future__ import annotations
 
+from binascii import hexlify
 from collections.abc import Hashable, Sequence, Set
 from math import inf
 from typing import Any
@@ -21,7 +22,7 @@ from ..planning.plans import Key
 from . import codec
 from .bound_contract import BoundContract
 from .events import Witness
-from .outcomes import Outcome, Reason
+from .outcomes import IN_MEMORY, Outcome, Reason
 from .switches import SWITCHED_OFF
 
 #: Keys per look at the clock, per Redis round trip and per query.
@@ -218,13 +219,25 @@ class ScopedCache:
         """Tally reads that ``hit()`` didn't answer."""
         counts = self.counts
         setattr(counts, outcome, getattr(counts, outcome) + keys)
-        if outcome is Outcome.MEMO or outcome is Outcome.PROCESS:
+        if outcome in IN_MEMORY:
             return
         if reason:
             counts.events[f"{outcome}:{reason}"] += keys
         if self.outcomes is None:
             self.outcomes = set()
         self.outcomes.add((outcome, reason))
+
+    def holds(self, key_id: Hashable) -> bool:
+        """Whether the memo or process memory has an entry, valid or not."""
+        return key_id in self.memo or self.in_memory(key_id) is not None
+
+    def may_fetch(self, key_id: Hashable) -> bool:
+        """Whether asking Redis is surely the next step, whatever the connection's state."""
+        bound = self.bound
+        if self.bypass or bound.is_outdated or not self.follower.stamp.position:
+            return False
+        # A write of one's own, or an existence filter, may keep the key away from Redis.
+        return not (uncommitted or bound.has_filter or self.holds(key_id))
 
     def in_memory(self, key_id: Hashable) -> Entry | None:
         self.partition = memory().partitions.get(self.partition_name, NO_PARTITION)
@@ -234,10 +247,5 @@ class ScopedCache:
         self.partition = memory().put(self.partition_name, (self.prefix, key_id), entry)
 
     def redis_key(self, key_id: Key) -> bytes:
-        bound = self.bound
-        assert bound.follower.ledger
-        digest = codec.digest(
-            bound.prefix + ascii((self.partition_name, self.vary, key_id)).encode()
-        )
-        prefix = bound.follower.ledger.entry_prefix
-        return prefix + f"{bound.contract.label}:{digest.hex()}".encode()
+        bound, name = self.bound, ascii((self.partition_name, self.vary, key_id)).encode()
+        return bound.redis_prefix + hexlify(codec.digest(bound.prefix + name))

@@ -16,20 +16,18 @@ A signal handler may raise at any line. So a ``Turn`` notes each thing before ta
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
-from functools import lru_cache
 from queue import Empty
-from typing import Any
 
 from .. import clock
 from ..backends.memory import Entry
-from ..backends.redis.ledger import new_owner
 from ..conf import config, on_reset
-from ..context import next_sequence
 from ..planning.plans import Key
 from .batch import Answer, BatchRead, Miss
 from .outcomes import Outcome, Reason
+from .redis_tier import RedisTier
+from .scoped_cache import KeyAndId, ScopedCache
 
 SHORTEST_POLL, LONGEST_POLL = 0.002, 0.05
 # Multiples of a lease's length. Each wait outlasts the one before, so when a loader dies, one
@@ -41,18 +39,15 @@ MAX_HOLDERS = 2
 
 claims: dict[Hashable, Claim] = {}
 on_reset(claims.clear)
-#: Drawn once in each process, since a system call for each read would show.
-_first_owner = lru_cache(new_owner)
-on_reset(_first_owner.cache_clear)
 
 
 class Claim:
     """One thread's undertaking to find a key's value for the whole process."""
 
-    __slots__ = ("_slot", "_waiters", "entry", "is_done", "load", "started", "thread")
+    __slots__ = ("_waiters", "entry", "is_done", "load", "slot", "started", "thread")
 
     def __init__(self, slot: Hashable, thread: int, started: float) -> None:
-        self._slot, self.thread, self.started = slot, thread, started
+        self.slot, self.thread, self.started = slot, thread, started
         self._waiters: list[threading.Lock] = []
         self.is_done = False
         #: The result, if it may be shared. Whoever waited must still check that it is valid.
@@ -76,63 +71,59 @@ class Claim:
 
     def withdraw(self) -> None:
         """Let the next reader start afresh, rather than wait for this claim."""
-        if claims.get(self._slot) is self:
-            claims.pop(self._slot, None)
-
-
-def fill(batch: BatchRead, misses: Sequence[Miss]) -> None:
-    """Answer from Redis, from another reader's load or from the database."""
-    turn = Turn(batch)
-    turn.run(turn.fill, misses)
-
-
-def load(batch: BatchRead, misses: Sequence[Miss], refusal: Reason) -> None:
-    """Answer from the database, for this reader alone."""
-    turn = Turn(batch)
-    turn.run(turn.load, misses, refusal)
+        if claims.get(self.slot) is self:
+            claims.pop(self.slot, None)
 
 
 class Turn:
-    """The claims, leases and permit that one batch holds."""
+    """The claims, leases and permit that one read holds. Whoever makes it must release it."""
 
-    __slots__ = ("_batch", "_claims", "_is_loading", "_leased", "_owner", "_permits", "_thread")
+    _batch: BatchRead
+    _is_loading = False
 
-    def __init__(self, batch: BatchRead) -> None:
-        self._batch, self._thread = batch, threading.get_ident()
+    def __init__(self) -> None:
+        self.redis, self._thread = RedisTier(), threading.get_ident()
         self._claims: dict[Key, Claim] = {}
-        self._leased: Sequence[Key] = ()
-        self._owner = 0
         self._permits: list[None] = []
-        self._is_loading = False
 
-    def run(self, work: Callable[..., None], *args: Any) -> None:
-        try:
-            try:
-                work(*args)
-            finally:
-                self.release()
-        except BaseException:
-            self.release()  # The first call may itself have been interrupted.
-            raise
+    def fetch_one(self, cache: ScopedCache, key: KeyAndId) -> Entry | None:
+        """The entry, if Redis alone can answer. If not, ``fill()`` goes on from where this got."""
+        if not cache.may_fetch(key[1]):
+            return None
+        claim = self._claim(cache, key[1])
+        if claim is not self._claims[key[1]]:
+            return None
+        claim.entry = self.redis.fetch_one(cache, key)
+        return claim.entry
+
+    def fill(self, batch: BatchRead, misses: Sequence[Miss]) -> None:
+        """Answer from Redis, from another reader's load or from the database."""
+        self._batch = batch
+        self._fill(misses)
+        self.release()
+
+    def load_alone(self, batch: BatchRead, misses: Sequence[Miss], refusal: Reason) -> None:
+        """Answer from the database, for this reader alone."""
+        self.release()
+        self._batch = batch
+        self._load(misses, refusal)
 
     def release(self) -> None:
         self._release_permit()
         for claim in self._claims.values():
             claim.finish()
         self._claims.clear()
-        self._release_leases()
+        self.redis.release()
 
     # Within the process
 
-    def fill(self, misses: Sequence[Miss]) -> None:
+    def _fill(self, misses: Sequence[Miss]) -> None:
         batch, began = self._batch, clock.now()
-        # A slow load is worth a longer wait, but not without end.
-        lease = config().LOAD_WAIT
-        lease = min(max(lease, 2 * batch.bound.workload.load_seconds), 10 * lease)
+        lease = batch.bound.workload.lease
         deadline = began + TOTAL_WAIT * lease
         while True:
-            mine, theirs = self._claim(misses)
-            self._fetch_or_load(mine, lease, min(clock.now() + LEASE_WAIT * lease, deadline))
+            mine, theirs = self._claim_all(misses)
+            self._fetch_or_load(mine, min(clock.now() + LEASE_WAIT * lease, deadline))
             if not theirs:
                 return
             self.release()
@@ -146,25 +137,33 @@ class Turn:
                 return
             if clock.now() >= deadline:
                 batch.events["wait_timeouts"] += len(misses)
-                return self.load(misses)
+                return self._load(misses)
 
-    def _claim(self, misses: Sequence[Miss]) -> tuple[list[Miss], list[tuple[Miss, Claim]]]:
+    def _claim(self, cache: ScopedCache, key_id: Key) -> Claim:
+        """The claim that stands, which is the one in ``_claims`` unless another came first."""
+        slot, own = (cache.prefix, cache.partition_name, key_id), self._claims.get(key_id)
+        if own is None or own.slot != slot:
+            if own:
+                own.finish()
+            own = self._claims[key_id] = Claim(slot, self._thread, clock.now())
+        return claims.setdefault(slot, own)
+
+    def _claim_all(self, misses: Sequence[Miss]) -> tuple[list[Miss], list[tuple[Miss, Claim]]]:
         """The keys that this thread has claimed, and those that it must wait for."""
-        batch, now = self._batch, clock.now()
-        cache, may_be_stale = batch.cache, batch.bound.terms.stale_while_revalidate
+        batch = self._batch
         mine, nested, theirs = [], [], []
         for miss in misses:
-            slot = (cache.prefix, cache.partition_name, miss.id)
-            new = self._claims[miss.id] = Claim(slot, self._thread, now)
-            if (claim := claims.setdefault(slot, new)) is new:
+            if (claim := self._claim(batch.cache, miss.id)) is self._claims[miss.id]:
                 if not self._was_just_filled(miss):
                     mine.append(miss)
             elif claim.thread == self._thread:
                 nested.append(miss)  # A loader wants a key of its own batch, which it has leased.
-            elif batch.fall_back([miss], may_be_stale, Reason.REVALIDATING):
+            elif batch.fall_back(
+                [miss], batch.bound.terms.stale_while_revalidate, Reason.REVALIDATING
+            ):
                 theirs.append((miss, claim))
         if nested:
-            self.load(nested)
+            self._load(nested)
         return mine, theirs
 
     def _was_just_filled(self, miss: Miss) -> bool:
@@ -202,20 +201,14 @@ class Turn:
 
     # Between processes
 
-    def _fetch_or_load(self, misses: Sequence[Miss], lease: float, deadline: float) -> None:
+    def _fetch_or_load(self, misses: Sequence[Miss], deadline: float) -> None:
         batch, pause = self._batch, SHORTEST_POLL
         holders: dict[Key, set[int]] = {}
-        self._owner = owner = _first_owner() + next_sequence()
         while misses:
-            # Assume that we get every lease, so that an interrupt before the reply releases them.
-            self._leased = [miss.id for miss in misses]
-            if not (unanswered := batch.from_redis(misses, owner, lease)):
-                self._leased = ()
-                break
-            self._leased = [miss.id for miss, holder in unanswered if holder == owner]
+            unanswered = batch.from_redis(misses)
             mine, misses = [], []
             for miss, holder in unanswered:
-                if holder is not None and holder != owner:
+                if holder is not None:
                     holders.setdefault(miss.id, set()).add(holder)
                     if len(holders[miss.id]) <= MAX_HOLDERS:
                         misses.append(miss)
@@ -224,13 +217,13 @@ class Turn:
             if mine:
                 if batch.answers:
                     self._share_answers()
-                self.load(mine)
+                self._load(mine)
             if misses:
                 may_be_stale = batch.bound.terms.stale_while_revalidate
                 misses = batch.fall_back(misses, may_be_stale, Reason.REVALIDATING)
             if misses and clock.now() >= deadline:
                 batch.events["wait_timeouts"] += len(misses)
-                return self.load(misses)
+                return self._load(misses)
             if misses:
                 self._share_answers()
                 batch.events["lease_waits"] += pause == SHORTEST_POLL
@@ -238,14 +231,9 @@ class Turn:
                 pause = min(pause * 1.5, LONGEST_POLL)
         self._share_answers()
 
-    def _release_leases(self) -> None:
-        if self._leased or self._batch.unsent:
-            self._batch.send_to_redis(self._leased, self._owner)
-            self._leased = ()
-
     # At the database
 
-    def load(self, misses: Sequence[Miss], refusal: Reason | None = None) -> None:
+    def _load(self, misses: Sequence[Miss], refusal: Reason | None = None) -> None:
         # A loader that reads its own contract must not wait for the permit that it holds.
         if self._thread not in self._batch.bound.workload.loading_threads:
             misses = self._wait_for_permit(misses)
@@ -253,7 +241,7 @@ class Turn:
             self._batch.from_database(misses, refusal)
         self._release_permit()
         self._share_answers()
-        self._release_leases()
+        self.redis.release()
 
     def _wait_for_permit(self, misses: Sequence[Miss]) -> Sequence[Miss]:
         """Returns the keys that still need loading. No read fails for want of a permit."""

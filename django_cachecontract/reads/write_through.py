@@ -48,7 +48,7 @@ def _columns(revision: int) -> dict[ModelContract, dict[str, dict[str, str]]]:
     return found
 
 
-def refill(using: str, changes: Sequence[Change], **kwargs: object) -> None:
+def refill(using: str, changes: Sequence[Change]) -> None:
     for contract, tables in _columns(registry.revision).items():
         rows = _written(tables, changes)
         if not rows or router.db_for_write(contract.model) != using:

@@ -75,7 +75,7 @@ def check_every_line(stack, write, error):
             assert interruption.escaped == bool(interruption.place), interruption
 
             state = ConnectionState.of(connection)
-            assert not (state.internal or state.is_open or state.pending), interruption
+            assert not (state.is_untracked() or state.is_open or state.pending), interruption
             new_lane, new_rows = committed()
             assert new_lane == lane or new_rows > rows, interruption
             assert cached() == new_lane, interruption

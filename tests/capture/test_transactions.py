@@ -119,7 +119,7 @@ def test_an_earlier_hook_reads_the_new_value_and_may_raise(a):
 
 
 def test_a_write_and_its_outbox_row_commit_together(a, monkeypatch):
-    monkeypatch.setattr(log, "insert_sql", lambda prefix: "INSERT INTO nowhere (a, b)")
+    monkeypatch.setattr(log, "table", lambda prefix: "nowhere")
     for write in (lambda: a.rename("lost"), lambda: Item.objects.update(name="lost")):
         with pytest.raises(Exception, match="nowhere"):
             write()
@@ -156,7 +156,7 @@ def test_upkeep_never_swallows_a_write_whose_rows_are_unread(stack, monkeypatch)
     monkeypatch.setattr("django_cachecontract.freshness.database.Database.has_chores", True)
     monkeypatch.setattr(
         "django_cachecontract.freshness.database.Database.do_chores",
-        lambda self, ours: ours.internal or (ours.execute("BEGIN"), ours.execute("ROLLBACK")),
+        lambda self, ours: ours.is_untracked() or (ours.execute("BEGIN"), ours.execute("ROLLBACK")),
     )
     Diary.objects.create()
     assert stack.raw_connection().execute("SELECT count(*) FROM app_diary").fetchone() == (1,)

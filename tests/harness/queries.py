@@ -5,6 +5,8 @@ from unittest import mock
 from django.apps import apps
 from django.db.backends.utils import CursorWrapper
 
+from django_cachecontract.backends.connection_state import ConnectionState
+
 
 @contextmanager
 def loads():
@@ -19,10 +21,7 @@ def loads():
     execute = CursorWrapper._execute
 
     def record(cursor, sql, *args):
-        # The package holds this lock while it keeps its books.
-        lock = getattr(cursor.db.queries_log, "unless_held", None)
-        bookkeeping = lock and lock._is_owned()
-        if not bookkeeping and is_load(str(sql)):
+        if not ConnectionState.of(cursor.db).is_untracked() and is_load(str(sql)):
             seen.append(sql)
         return execute(cursor, sql, *args)
 

@@ -8,6 +8,7 @@ from django.db import OperationalError
 from django_cachecontract import clock, tenant
 from django_cachecontract.backends.memory import memory
 from django_cachecontract.reads import batch
+from django_cachecontract.reads.entries import _random
 from tests.app.models.resilience import Spare
 from tests.harness import wait_until
 from tests.harness.crowds import (
@@ -65,7 +66,7 @@ def test_ends_are_spread_and_a_slower_load_is_refreshed_earlier(stack, spare, mo
     leads = {}
     for seconds in (0, 100):
         stack.forget()
-        batch._random.seed(1)
+        _random.seed(1)
         monkeypatch.setattr(batch, "perf_counter", iter([0, seconds]).__next__)
         with tenant(spare.shop):
             Spare.cached.by_id.get_many(rows)

@@ -15,7 +15,7 @@ from django_cachecontract import scope, tenant
 from django_cachecontract.backends.memory import Memory, memory
 from django_cachecontract.context import next_sequence
 from django_cachecontract.exceptions import ListTooLong
-from django_cachecontract.reads import batch
+from django_cachecontract.reads import redis_tier
 from tests.app.models.resilience import Spare
 from tests.harness import wait_until
 from tests.harness.crowds import (
@@ -96,7 +96,7 @@ def test_100000_random_keys_are_read_in_chunks_and_leave_a_bounded_trace(stack, 
 
 
 def test_the_cap_on_negative_entries_lifts_after_negative_ttl(stack, spare, monkeypatch):
-    monkeypatch.setattr(batch, "MAX_SHARED_NEGATIVES", 5)
+    monkeypatch.setattr(redis_tier, "MAX_SHARED_NEGATIVES", 5)
     with tenant(spare.shop):
         Spare.cached.by_id.get_many([*range(-20, 0), spare.pk])
         assert (len(entry_keys(stack.redis)), events()["negatives_capped"]) == (6, 15)

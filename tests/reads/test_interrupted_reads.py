@@ -8,6 +8,7 @@ from django.db import OperationalError
 
 from django_cachecontract import scope, tenant
 from django_cachecontract.backends.memory import memory
+from django_cachecontract.compat.connections import is_held
 from django_cachecontract.conf import config
 from django_cachecontract.context import bypassing, current_scope, current_tenant
 from django_cachecontract.reads import existence, single_flight
@@ -78,7 +79,7 @@ def variables():
 
 def assert_nothing_is_held(stack, interruption):
     assert not single_flight.claims, interruption
-    assert not memory()._lock._is_owned(), interruption
+    assert not is_held(memory()._lock)(), interruption
     for name in ("by_id", "sturdy", "label", "by_code"):
         for bound in getattr(Spare.cached, name).binder.known.values():
             assert bound.workload.permits.qsize() == config().MAX_CONCURRENT_LOADS, interruption

@@ -18,7 +18,7 @@ from django_cachecontract import InvalidKey, TenantRequired, bypass, clock, scop
 from django_cachecontract.backends.memory import memory
 from django_cachecontract.backends.redis.connection import RedisConnection
 from django_cachecontract.exceptions import ListTooLong
-from django_cachecontract.reads import batch, reader, rows
+from django_cachecontract.reads import reader, redis_tier, rows
 from testproject.shop.models import Product, Review
 from tests.app.models.catalog import Greeting, Item, ItemProxy, Pair, role
 from tests.catalog import cached_answers, differences, keys_of, plain, stock_shop, true_answers
@@ -312,7 +312,7 @@ def test_managers_that_filter_by_the_moment(stack):
 
 @pytest.mark.stacks("postgres-redis")
 def test_empty_lists_count_against_the_cap_on_misses(stack, monkeypatch):
-    monkeypatch.setattr(batch, "MAX_SHARED_NEGATIVES", 5)
+    monkeypatch.setattr(redis_tier, "MAX_SHARED_NEGATIVES", 5)
     with tenant(stock_shop().shop):
         assert not any(Item.cached.on_shelf.get_many(range(-20, 0)).values())
     wait_until(lambda: len(stack.redis.client().keys("*on_shelf*")) == 5)

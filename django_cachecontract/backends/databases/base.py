@@ -109,6 +109,9 @@ class Dialect:
         """Equal for two connections only if they get the same facts."""
         return None
 
+    def add_outbox_row(self, query: Query, outbox: str, outbox_id: int, payload: str) -> None:
+        query(f"INSERT INTO {outbox} (mark, payload) VALUES (%s, %s)", [outbox_id, payload])
+
     def delete_outbox_rows(self, query: Query, outbox: str, condition: str) -> None:
         """Without meeting the lock on any other row."""
         query(f"DELETE FROM {outbox} WHERE {condition}")

@@ -52,6 +52,14 @@ class SQLite(Dialect):
         found = query("SELECT 1 FROM sqlite_master WHERE name = %s", [LAST_TABLE])
         return Location("") if found else None
 
+    def add_outbox_row(self, query: Query, outbox: str, outbox_id: int, payload: str) -> None:
+        # The application may ask for last_insert_rowid(), so our row takes the rowid that it gives.
+        query(f"UPDATE {outbox} SET rowid = random() WHERE rowid = last_insert_rowid()")
+        query(
+            f"INSERT INTO {outbox} (mark, payload, rowid) VALUES (%s, %s, last_insert_rowid())",
+            [outbox_id, payload],
+        )
+
     def identity_sql(self, prefix: str) -> str:
         return "(SELECT file FROM pragma_database_list WHERE name = 'main'), 0"
 
