@@ -23,7 +23,8 @@ from ..freshness.database import Database, address_of, databases, forget, forget
 from . import raw_sql, recording
 from .call import Call
 from .commits import Commits
-from .statements import Opaque, Write, opaque, parse
+from .opaque import Opaque
+from .statements import Write, opaque, parse
 
 #: In lower case. A match inside a string only makes the scope read the database.
 _TAKES_A_LOCK = re.compile(

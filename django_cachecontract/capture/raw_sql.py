@@ -8,7 +8,7 @@ from ..backends.transaction import Control
 from ..freshness.database import Database, forget_schema
 from . import delivery, sessions
 from .commits import Commits
-from .statements import Opaque
+from .opaque import Opaque
 
 
 def follow(commits: Commits, statement: Opaque, text: str, params: Any) -> None:

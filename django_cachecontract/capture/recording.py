@@ -16,9 +16,10 @@ from ..planning.changes import Change
 from ..planning.tables import tables
 from .call import Call
 from .delivery import append, refresh_quietly
+from .opaque import Opaque
 from .routes import Route, is_watched, reached
 from .row_capture import base
-from .statements import Opaque, Write
+from .statements import Write
 
 #: After this many rows of a table, a transaction reports only the tenants that it writes to.
 MAX_ROWS_PER_TRANSACTION = 5_000

@@ -7,7 +7,7 @@ from typing import Any
 from ..backends.connection_state import ConnectionState
 from ..backends.search_path import SearchPath, schema_switching
 from ..compat.backends import is_inside_another_statement
-from .statements import Opaque
+from .opaque import Opaque
 
 #: The default search path starts with the schema that has the user's name, if there is one.
 _ROLE_IF_IT_MATTERS = (

@@ -51,6 +51,8 @@ _REPETITION = re.compile(
     rf"""|(?: WHEN \((?:"\w+"\."\w+"|`\w+`\.`\w+`) = %s\) THEN {_CAST})++"""
 )
 _SHORT = 500
+#: PostgreSQL's names with Unicode escapes, which may spell any table or column.
+ESCAPED_NAME = ('U&"', 'u&"')
 #: MySQL and MariaDB run what is in these comments.
 _EXECUTABLE_COMMENT = re.compile(r"/\*M?!\d*")
 
@@ -74,6 +76,20 @@ def readings(sql: str, vendor: str) -> list[Reading]:
 def tokens_of(sql: str, vendor: str) -> list[Token]:
     """The tokens of the likeliest reading."""
     return next((reading.tokens for reading in readings(sql, vendor)), [])
+
+
+def texts_of(tokens: list[Token]) -> list[str]:
+    return [token.text for token in tokens]
+
+
+def split_at(tokens: list[Token], separator: str, depth: int = 0) -> list[list[Token]]:
+    parts: list[list[Token]] = [[]]
+    for token in tokens:
+        if token.text == separator and token.depth == depth:
+            parts.append([])
+        else:
+            parts[-1].append(token)
+    return parts
 
 
 def paths(tokens: list[Token]) -> Iterator[tuple[str, list[str]]]:

@@ -4,7 +4,8 @@ import pytest
 from django.db import connection, models
 
 from django_cachecontract.capture import statements
-from django_cachecontract.capture.statements import Opaque, Write
+from django_cachecontract.capture.opaque import Opaque
+from django_cachecontract.capture.statements import Write
 from django_cachecontract.planning import lexer
 from django_cachecontract.planning.changes import Change
 from django_cachecontract.planning.tables import has_one_spelling, tables_read
