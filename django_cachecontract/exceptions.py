@@ -19,7 +19,7 @@ class ListTooLong(RuntimeError):
 
 
 class UndeclaredDependency(ImproperlyConfigured):
-    """A loader read something that its contract doesn't account for."""
+    """Never raised. It is a documented name, so it keeps its import path."""
 
 
 class InvalidContract(ImproperlyConfigured):

@@ -1,5 +1,6 @@
 """Start here after upgrading Django: these tests name the patch or private name that it changed."""
 
+import ast
 import inspect
 import json
 import subprocess
@@ -99,3 +100,30 @@ def test_the_manual_lists_every_patch():
     manual = (ROOT / "docs/contributing.md").read_text()
     methods = {name.rpartition(".")[2] for name in PATCHED | PATCHED_ON_INSTANCES}
     assert [method for method in methods if f"{method}`" not in manual] == []
+
+
+#: Django documents the first three. The rest are NamedTuple's, and redis-py's socket.
+MAY_BE_USED = {"_meta", "_default_manager", "_state", "_replace", "_asdict", "_fields", "_make"}
+MAY_BE_USED |= {"_sock"}
+UNDOCUMENTED = {"in_atomic_block", "needs_rollback", "closed_in_transaction", "atomic_blocks"}
+UNDOCUMENTED |= {"run_on_commit", "commit_on_exit", "fields_cache", "alias_map"}
+
+
+def foreign_private_names(source):
+    nodes = list(ast.walk(ast.parse(source)))
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+    own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    own |= {each.attr for each in attributes if ast.unparse(each.value) in ("self", "cls")}
+    for each in attributes:
+        is_private = each.attr[0] == "_" and each.attr[-1] != "_" and each.attr not in own
+        if ast.unparse(each.value).endswith("._state"):
+            is_private = each.attr not in ("db", "adding")
+        if each.attr in UNDOCUMENTED or (is_private and each.attr not in MAY_BE_USED):
+            yield ast.unparse(each)
+
+
+def test_private_names_are_used_in_compat_alone():
+    package = ROOT / "django_cachecontract"
+    found = {path: list(foreign_private_names(path.read_text())) for path in package.rglob("*.py")}
+    assert found[package / "compat/connections.py"]
+    assert {p: names for p, names in found.items() if names and p.parent.name != "compat"} == {}

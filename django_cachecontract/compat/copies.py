@@ -67,6 +67,12 @@ def mark_as_copy(instance: Model, origin: Origin) -> None:
     state.__class__, state.origin = CopyState, origin
 
 
+def origin_of(instance: Model) -> Origin | None:
+    """Where a copy came from. None for an ordinary instance."""
+    state = instance._state
+    return state.origin if type(state) is CopyState else None
+
+
 def make_ordinary(instance: Model) -> None:
     """Undo ``mark_as_copy``, for the instance and those joined to it."""
     if type(instance._state) is CopyState:

@@ -7,7 +7,7 @@ from copy import deepcopy
 
 from django.db.models import Model
 
-from ..compat.copies import CopyState, Snapshot, mark_as_copy
+from ..compat.copies import Snapshot, mark_as_copy, origin_of
 from ..compat.relations import single_relations
 from ..context import query_block
 from ..reads.instances import IMMUTABLE
@@ -23,7 +23,7 @@ def guard(objects: Iterable[object], seen: set[int]) -> None:
     for each in objects:
         if isinstance(each, Model) and id(each) not in seen:
             seen.add(id(each))
-            if type(each._state) is not CopyState and not each._state.adding:
+            if origin_of(each) is None and not each._state.adding:
                 mark_as_copy(each, _snapshot(each))
                 guard(list(single_relations(each).values()), seen)
 
@@ -45,5 +45,5 @@ def _snapshot(instance: Model) -> QuerySnapshot:
 
 def is_overwritten_by_own_block(copy: Model) -> bool:
     """Without a cache, code could save an instance after updating its row. So it still can."""
-    block, origin = query_block.get(), copy._state.origin  # type: ignore[attr-defined]
+    block, origin = query_block.get(), origin_of(copy)
     return isinstance(origin, QueryRow | QuerySnapshot) and bool(block and block.has_written(copy))

@@ -13,7 +13,7 @@ from django.apps import apps
 from django.db import router
 from django.db.models import Model
 
-from ..compat.copies import CopyState, Snapshot, mark_as_copy
+from ..compat.copies import Snapshot, mark_as_copy, origin_of
 from ..compat.relations import link_peers
 from ..context import current_scope
 from ..contracts.contract import Contract
@@ -198,7 +198,7 @@ class _CopyPickler(pickle.Pickler):
     """Instances in a result come back as copies, which can't save old values."""
 
     def reducer_override(self, value: object) -> Any:
-        if not isinstance(value, Model) or value._state.adding or type(value._state) is CopyState:
+        if not isinstance(value, Model) or value._state.adding or origin_of(value) is not None:
             return NotImplemented
         return (*value.__reduce__(), None, None, _restore_copy)
 

@@ -127,6 +127,39 @@ def test_a_million_row_update_makes_one_small_row_in_bounded_memory(stack):
     assert peak < 2_000_000
 
 
+@pytest.mark.stacks("postgres-redis")
+@pytest.mark.parametrize("moves", [False, True])
+def test_a_unique_key_that_the_database_doesnt_enforce(stack, moves):
+    a = stock_shop()
+    constraints = connection.introspection.get_constraints(connection.cursor(), "app_item")
+    [name] = [n for n, c in constraints.items() if c["columns"] == ["shop_id", "code"]]
+    connection.cursor().execute(f"ALTER TABLE app_item DROP CONSTRAINT {name}")
+    restore = f"ALTER TABLE app_item ADD CONSTRAINT {name} UNIQUE (shop_id, code)"
+    stack.callback(stack.raw_connection().execute, f"TRUNCATE app_item CASCADE; {restore}")
+    twins = [Item.objects.create(shop=a.shop, code="twin", shelf=s) for s in (a.spare, a.third)]
+
+    def read():
+        with tenant(a.shop):
+            names = [Item.cached.by_id.get(twin.pk).name for twin in twins]
+            return names, [twin in Item.cached.on_shelf.get(twin.shelf_id) for twin in twins]
+
+    assert read() == read() == (["item", "item"], [True, True])
+    values = {"name": "new", **({"shelf": None} if moves else {})}
+    assert Item.objects.filter(shop=a.shop, code="twin").update(**values) == 2
+    assert read() == (["new", "new"], [not moves] * 2)
+
+
+@pytest.mark.stacks("sqlite-embedded", "postgres-redis")  # MariaDB ignores this column's case.
+@pytest.mark.parametrize("code", ["it's", 'a "b" \\ c', "100% ],[", "żółć 🙂", " ", ""])
+def test_a_key_is_recorded_as_it_is_spelled(stack, code):
+    a = stock_shop()
+    for rows in (Item.objects.filter(pk=a.item.pk), Item.objects.filter(pk__gte=0, code=code)):
+        marks = list(Outbox.objects.values_list("mark", flat=True))
+        assert rows.update(code=code) == 1
+        change = Change.decode(Outbox.objects.exclude(mark__in=marks).get().payload)
+        assert code in {row[change.columns.index("code")] for row in change.rows}
+
+
 @pytest.mark.stacks("sqlite-embedded")
 def test_long_keys_dont_make_a_long_outbox_row(stack):
     Sample.objects.create()  # A first write may list watches, which adds outbox rows.

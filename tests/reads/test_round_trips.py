@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 from asgiref.sync import async_to_sync
 
-from django_cachecontract import scope, tallies, tenant
+from django_cachecontract import clock, scope, tallies, tenant
 from django_cachecontract.backends.memory import memory
 from django_cachecontract.backends.redis.client import redis_client
 from django_cachecontract.backends.redis.connection import RedisConnection
@@ -15,7 +15,9 @@ from django_cachecontract.operations import keyspace
 from django_cachecontract.reads import reader
 from django_cachecontract.tasks import drain_outbox
 from testproject.shop.models import Product
-from tests.harness import wait_until
+from tests.faults.tools import DELIVERY
+from tests.harness import loads, wait_until
+from tests.harness.crowds import commands
 from tests.harness.factories import ProductFactory
 
 pytestmark = pytest.mark.stacks("postgres-redis")
@@ -145,3 +147,38 @@ def test_large_entries_can_all_be_looked_up_for_upkeep(stack, product):
         cache, _ = Product.cached.by_id.open()
     keys = [cache.redis_key((pk,)) for pk in pks]
     assert list(keyspace.valid_entries(cache.follower, keys)) == keys
+
+
+def test_a_row_that_only_redis_has_needs_no_database_connection(stack, product):
+    memory().clear()
+    drain_outbox()
+    before = tallies.totals()
+    with mock.patch.object(reader.Reader, "_connect", side_effect=AssertionError):
+        assert read(product) == "old"
+    assert tallies.totals() - before == {"redis": 1}
+
+
+def test_a_row_from_redis_isnt_served_under_an_old_watermark(stack, product):
+    memory().clear()
+    with mock.patch(DELIVERY):
+        rename(product.pk, "new")
+    stack.redis.client().hset(*stack.redis.client().keys("*:state"), "watermark", 1)
+    with mock.patch.object(clock, "now", lambda now=clock.now: now() + 60):
+        with mock.patch.object(ledger_follower, "MAX_CLOCK_JUMP", 3600):
+            assert read(product) == "new"
+
+
+def test_a_lease_outlasts_news_of_the_catalog(stack, product):
+    """Other processes would take a lease that changes hands for a load that failed."""
+    other, connect = ProductFactory(shop=product.shop, name="other"), reader.Reader._connect
+
+    def connect_after_news(self, cache):
+        cache.bound.catalog.revision += 1
+        return connect(self, cache)
+
+    with mock.patch.object(reader.Reader, "_connect", connect_after_news), commands() as sent:
+        assert read(other) == "other"
+    assert (sent["fetch"], sent["store"]) == (1, 1)
+    memory().clear()
+    with loads() as seen:
+        assert (read(other), seen) == ("other", [])

@@ -38,9 +38,7 @@ class Dialect:
     begin = "BEGIN"
     #: An outbox row's payload, in a form that can be fetched whatever it holds.
     payload = "payload"
-    #: Appended to a SELECT to hold its rows until the statement that changes them.
-    lock_for = {"UPDATE": " FOR UPDATE", "DELETE": " FOR UPDATE"}
-    #: The same, for a SELECT in an unobtrusive transaction.
+    #: Appended to a SELECT in an unobtrusive transaction, to lock its rows without waiting.
     lock_if_free = " FOR UPDATE"
     #: Goes after the outbox's name, where an UPDATE could lock rows that it only scans.
     by_key = ""

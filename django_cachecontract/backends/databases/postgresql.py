@@ -14,7 +14,6 @@ from .facts import TableFacts
 
 
 class PostgreSQL(Dialect):
-    lock_for = {"UPDATE": " FOR NO KEY UPDATE", "DELETE": " FOR UPDATE"}
     lock_if_free = " FOR UPDATE SKIP LOCKED"
     has_row_security = True
     path_sql = "current_setting('search_path')"

@@ -44,7 +44,6 @@ def _collated(definition: str) -> set[str]:
 class SQLite(Dialect):
     # Upgrading a read lock fails at once when another writer is ahead, so start as a writer.
     begin = "BEGIN IMMEDIATE"
-    lock_for = {"UPDATE": "", "DELETE": ""}
     lock_if_free = ""
     payload = "CAST(payload AS BLOB)"
 
