@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
+from itertools import repeat
 
 from ..context import next_sequence
 from ..planning.dependency_keys import EVERYTHING
@@ -30,7 +31,7 @@ class Invalidations:
             return self.forget_all_but(())
         sequence = next_sequence()
         recent, start, _, _ = self._known
-        recent.update(dict.fromkeys(keys, sequence))
+        recent.update(zip(keys, repeat(sequence)))
         if len(recent) > MAX_RECENT:
             self._known = ({}, sequence, recent, start)
         self.sequence = sequence

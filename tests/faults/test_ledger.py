@@ -81,7 +81,7 @@ def test_it_answers_rightly_or_not_at_all(stack, small_ledger, lossy):
                 assert isinstance(blob, bytes) == (not changed)
         answered |= {("news", report.news is None), ("entry", isinstance(blob, bytes))}
     assert len(answered) == 4
-    assert client.strlen("cc:{test}:2:log") <= 2 * 16 * WORD
+    assert client.strlen("cc:{test}:3:log") <= 2 * 16 * WORD
 
 
 def test_a_process_never_spares_a_key_that_was_or_may_have_been_invalidated(monkeypatch):

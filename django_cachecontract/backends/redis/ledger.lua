@@ -2,7 +2,7 @@
 -- Numbers that are returned or sent must be whole in Lua 5.4 too, which Dragonfly runs.
 
 local index, old_index, log, state, outbox_ids = KEYS[1], KEYS[2], KEYS[3], KEYS[4], KEYS[5]
-local OWN_KEYS, WORD, POSITION, LOG_WORDS = 5, 8, 12, 32768
+local OWN_KEYS, WORD, POSITION, LOG_WORDS = 5, 8, 12, 16384
 local operation = ARGV[1]
 
 -- KEYS continue with the leases to release, then the entries to set.

@@ -50,10 +50,10 @@ _SCRIPT = Script((files(__package__) / "ledger.lua").read_bytes())
 
 #: Of entries and of the ledger. Releases with different formats share no key in Redis, and
 #: invalidate for each other through the outbox.
-FORMAT = "2"
+FORMAT = "3"
 POSITION_BYTES = 12
 #: The log holds at least this many words, and no process reads more to catch up. As in the script.
-LOG_WORDS = 32_768
+LOG_WORDS = 16_384
 #: This much of the log is asked for with each question, before anyone knows how much is new.
 FIRST_READ_BYTES = 2**16
 #: Other clients wait while the script runs, so it gets this many bytes at a time.
