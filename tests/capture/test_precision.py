@@ -1,6 +1,7 @@
 """A write costs only the entries that it could have changed, and leaves a bounded record."""
 
 import tracemalloc
+from contextlib import nullcontext
 
 import pytest
 from django.db import connection, transaction
@@ -12,6 +13,7 @@ from django.db.models.functions import Coalesce
 from django_cachecontract import tenant
 from django_cachecontract.capture import recording
 from django_cachecontract.capture.row_capture.base import MAX_PAYLOAD
+from django_cachecontract.freshness import table_facts
 from django_cachecontract.models import Outbox
 from django_cachecontract.planning.changes import Change
 from django_cachecontract.tasks import drain_outbox
@@ -129,11 +131,14 @@ def test_a_million_row_update_makes_one_small_row_in_bounded_memory(stack):
 
 @pytest.mark.stacks("postgres-redis")
 @pytest.mark.parametrize("moves", [False, True])
-def test_a_unique_key_that_the_database_doesnt_enforce(stack, moves):
+@pytest.mark.parametrize("is_known", [True, False], ids=["known", "dropped a moment ago"])
+def test_a_unique_key_that_the_database_doesnt_enforce(stack, moves, is_known, monkeypatch):
+    monkeypatch.setattr(table_facts, "CHECK_EVERY", 0 if is_known else 3600)
     a = stock_shop()
+    Item.objects.update(name="item")
     constraints = connection.introspection.get_constraints(connection.cursor(), "app_item")
     [name] = [n for n, c in constraints.items() if c["columns"] == ["shop_id", "code"]]
-    connection.cursor().execute(f"ALTER TABLE app_item DROP CONSTRAINT {name}")
+    stack.raw_connection().execute(f"ALTER TABLE app_item DROP CONSTRAINT {name}")
     restore = f"ALTER TABLE app_item ADD CONSTRAINT {name} UNIQUE (shop_id, code)"
     stack.callback(stack.raw_connection().execute, f"TRUNCATE app_item CASCADE; {restore}")
     twins = [Item.objects.create(shop=a.shop, code="twin", shelf=s) for s in (a.spare, a.third)]
@@ -145,7 +150,8 @@ def test_a_unique_key_that_the_database_doesnt_enforce(stack, moves):
 
     assert read() == read() == (["item", "item"], [True, True])
     values = {"name": "new", **({"shelf": None} if moves else {})}
-    assert Item.objects.filter(shop=a.shop, code="twin").update(**values) == 2
+    with transaction.atomic() if is_known else nullcontext():
+        assert Item.objects.filter(shop=a.shop, code="twin").update(**values) == 2
     assert read() == (["new", "new"], [not moves] * 2)
 
 

@@ -46,6 +46,8 @@ class TableFacts:
     written_by_triggers: bool = False
     #: What the connection's role may do to the whole table. Only PostgreSQL is asked.
     privileges: frozenset[str] = ALL_PRIVILEGES
+    #: The sets of columns that no two of its rows can share. Only PostgreSQL is asked.
+    unique_keys: frozenset[frozenset[str]] = frozenset()
     #: Its partitions or inheritance children, and its parents, at any distance.
     children: frozenset[str] = frozenset()
     parents: frozenset[str] = frozenset()

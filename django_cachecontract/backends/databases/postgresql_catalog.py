@@ -27,6 +27,14 @@ SELECT attrelid::bigint, attname, format_type(atttypid, atttypmod),
 FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
 WHERE attrelid = ANY(%s::oid[]) AND attnum > 0 AND NOT attisdropped ORDER BY attnum"""
 
+# An index covers a table's partitions, but not its inheritance children.
+_UNIQUE_KEYS = """
+SELECT indrelid::bigint,
+    ARRAY(SELECT lower(attname) FROM pg_attribute WHERE attrelid = c.oid AND attnum = ANY(indkey))
+FROM pg_index JOIN pg_class c ON c.oid = indrelid
+WHERE indrelid = ANY(%s::oid[]) AND indisunique AND indisvalid AND indimmediate
+    AND indpred IS NULL AND indexprs IS NULL AND (relkind = 'p' OR NOT relhassubclass)"""
+
 _RELATIVES = """
 WITH RECURSIVE family(root, id) AS (
     SELECT {near}, {far} FROM pg_inherits WHERE {near} = ANY(%s::oid[])
@@ -57,6 +65,7 @@ _CHANGED = "sum((SELECT sum(xmin::text::bigint) FROM {}))"
 _VERSION = f"""
 SELECT current_user::text, sum(c.xmin::text::bigint),
     {_CHANGED.format("pg_attribute WHERE attrelid = c.oid AND attnum > 0")},
+    {_CHANGED.format("pg_index WHERE indrelid = c.oid")},
     {_CHANGED.format("pg_trigger WHERE relhastriggers AND tgrelid = c.oid")},
     {_CHANGED.format("pg_rewrite WHERE relhasrules AND ev_class = c.oid")},
     {_CHANGED.format("pg_inherits WHERE relhassubclass AND inhparent = c.oid")}
@@ -73,6 +82,9 @@ def table_facts(query: Query, tables: Collection[str]) -> dict[str, TableFacts]:
     columns: dict[int, dict[str, ColumnFacts]] = {oid: {} for oid in oids}
     for oid, *column in query(_COLUMNS, [oids]):
         columns[oid][column[0].lower()] = ColumnFacts(*column)
+    unique_keys: dict[int, set[frozenset[str]]] = {oid: set() for oid in oids}
+    for oid, key in query(_UNIQUE_KEYS, [oids]):
+        unique_keys[oid].add(frozenset(key))
     found = {}
     for table, oid, schema, kind, row_security, has_rules, has_triggers, privileges in rows:
         behind, is_hidden = (), True
@@ -89,6 +101,7 @@ def table_facts(query: Query, tables: Collection[str]) -> dict[str, TableFacts]:
             has_triggers=has_triggers,
             written_by_triggers=bool(written & family),
             privileges=frozenset(privileges),
+            unique_keys=frozenset(unique_keys[oid]),
             children=frozenset(children[oid]),
             parents=frozenset(parents[oid]),
         )

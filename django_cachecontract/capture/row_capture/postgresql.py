@@ -8,8 +8,8 @@
 ``cc_old`` is there only if a watched column may move. Both parts share one snapshot, so they find
 the same rows, and no lock is held for longer than the plain statement holds it.
 
-Planning all that costs more than writing a row. So a statement for one row, such as ``save()``,
-gets a shorter form, in which the UPDATE reads the old values in its own FROM.
+Planning all that costs more than writing a row. So a statement that can't reach two rows, such as
+``save()``, gets a shorter form: nothing is gathered, and the UPDATE reads old values in its FROM.
 """
 
 from __future__ import annotations
@@ -36,6 +36,8 @@ class _Form(NamedTuple):
     payload: str
     #: How many columns ``cc_new`` has after the caller's.
     width: int
+    #: Follows the payload in the result: how many rows were written.
+    count_sql: str = "(SELECT count(*) FROM cc_new)"
     #: The statement's parameters, in the order that ``write`` takes them.
     parameters: tuple[slice, ...] = (slice(None),)
 
@@ -51,10 +53,12 @@ class OneStatement(RowCapture):
         return self.columns.moved if too_long or has_no_key else frozenset()
 
     def is_our_fault(self, error: BaseException | None) -> bool:
+        if getattr(getattr(error, "diag", None), "table_name", None) == "cachecontract_outbox":
+            return True  # A unique index has just been dropped, and the short form met two rows.
         return getattr(error, "sqlstate", getattr(error, "pgcode", None)) in _REFUSALS
 
     def run(self, call: Call, outbox: OutboxRow | None) -> Change | bool | None:
-        write, payload, _, parts = self._form
+        write, payload, _, count, parts = self._form
         params: list[Any] = []
         for part in parts:
             params += call.params[part]
@@ -63,7 +67,6 @@ class OneStatement(RowCapture):
             record = f"{outbox.insert} SELECT %s, {payload} RETURNING payload"
         else:
             record = f"SELECT {payload}"
-        count = "(SELECT count(*) FROM cc_new)"
         if self.statement.returning:
             first = "CASE WHEN row_number() OVER () = 1 THEN (SELECT payload FROM cc_change) END"
             sql = f"{write}, cc_change AS ({record}) SELECT *, {first} FROM cc_new"
@@ -86,20 +89,25 @@ class OneStatement(RowCapture):
 
     @cached_property
     def _form(self) -> _Form:
-        is_short = self.columns.is_one_row and (self.statement.repeatable or not self.moved)
-        return self._for_one_row() if is_short else self._for_any_rows()
+        statement = self.statement
+        # The database may not enforce a key that the model declares.
+        is_enforced = any(map(statement.pinned.issuperset, self.columns.facts.unique_keys))
+        is_short = self.columns.is_one_row and (is_enforced or statement.listed_rows == 1)
+        if is_short and (statement.repeatable or not self.moved):
+            return self._for_one_row()
+        return self._for_any_rows()
 
     def _for_one_row(self) -> _Form:
         statement, row = self.statement, f"json_build_array({self.sql_for(self.known)})"
-        # The database may not enforce the key that the model declares.
-        payload = self._payload(self.levels[0], "count(*) = 1", "min(cc_rows)", "cc_new")
+        payload = f"{self._payload(self.levels[0], 'cc_rows')} FROM cc_new"
         if not self.moved:
-            return _Form(f"WITH {self._new(statement.body, f'{row}::text cc_rows')}", payload, 1)
+            write = self._new(statement.body, f"{row}::text cc_rows")
+            return _Form(f"WITH {write}", payload, 1, "1")
         old = f"(SELECT {row} cc_old {self._locking()}) cc_locked"
         body = f"{statement.head} FROM {old} WHERE {statement.where}"
-        write = "WITH " + self._new(body, f"concat({row}, ',', cc_old) cc_rows")
+        write = self._new(body, f"concat({row}, ',', cc_old) cc_rows")
         head, where, _ = statement.counts
-        return _Form(write, payload, 1, (slice(head + where), slice(head, None)))
+        return _Form(f"WITH {write}", payload, 1, "1", (slice(head + where), slice(head, None)))
 
     def _for_any_rows(self) -> _Form:
         statement, width = self.statement, len(self.known)
@@ -121,7 +129,7 @@ class OneStatement(RowCapture):
         names = self._aliases(self.known)
         both = f"(SELECT {names} FROM cc_new UNION ALL SELECT {names} FROM cc_old) cc_both"
         payload = self._first_that_fits(self.levels, both)
-        return _Form(f"WITH {old}, {new}", payload, width, tuple(parameters))
+        return _Form(f"WITH {old}, {new}", payload, width, parameters=tuple(parameters))
 
     def _locking(self) -> str:
         statement = self.statement
@@ -134,21 +142,21 @@ class OneStatement(RowCapture):
     def _first_that_fits(self, levels: list[Level], images: str) -> str:
         level, *wider = levels
         names, distinct = self._aliases(level.columns), "DISTINCT " * level.is_by_tenant
-        return self._payload(
+        payload = self._payload(
             level,
-            f"count(*) <= {level.limit}",
             f"string_agg(json_build_array({names})::text, ',')",
-            f"(SELECT {distinct}{names} FROM {images} LIMIT {level.limit + 1}) cc_rows",
+            f" AND count(*) <= {level.limit}",
             f"(SELECT {self._first_that_fits(wider, images)})" if wider else "",
         )
+        rows = f"(SELECT {distinct}{names} FROM {images} LIMIT {level.limit + 1}) cc_rows"
+        return f"{payload} FROM {rows} HAVING count(*) > 0"
 
-    def _payload(self, level: Level, fits: str, rows: str, source: str, otherwise: str = "") -> str:
+    def _payload(self, level: Level, rows: str, and_fits: str = "", otherwise: str = "") -> str:
         start, end = map(_literal, self.payload_around_rows(level))
         otherwise = otherwise or _literal(self.whole.encode())
         return (
-            f"CASE WHEN {fits} AND length({rows}) <= {base.MAX_PAYLOAD} "
-            f"THEN concat({start}, {rows}, {end}) ELSE {otherwise} "
-            f"END AS payload FROM {source} HAVING count(*) > 0"
+            f"CASE WHEN length({rows}) <= {base.MAX_PAYLOAD}{and_fits} "
+            f"THEN concat({start}, {rows}, {end}) ELSE {otherwise} END AS payload"
         )
 
     def _aliases(self, names: tuple[str, ...]) -> str:
