@@ -45,11 +45,17 @@ def compare(kind, options):
                     rates[name].append(writes / options.seconds)
                     costs[name].append((cpu / writes, (cpu_of(server, redis) - before) / writes))
             plain, ours = map(median, rates.values())
-            spent = [
-                " + ".join(f"{median(part) * 1e6:,.0f}" for part in zip(*cost, strict=True))
-                for cost in costs.values()
+            cpu = [[median(part) for part in zip(*cost, strict=True)] for cost in costs.values()]
+            spent = [" + ".join(f"{part * 1e6:,.0f}" for part in parts) for parts in cpu]
+            (in_writers, in_servers), (_, in_our_servers) = cpu
+            ceiling = (in_writers + in_servers) / (in_writers + in_our_servers)
+            cells = [
+                f"{plain:,.0f}",
+                f"{ours:,.0f}",
+                f"{ours / plain:.2f}",
+                *spent,
+                f"{ceiling:.2f}",
             ]
-            cells = [f"{plain:,.0f}", f"{ours:,.0f}", f"{ours / plain:.2f}", *spent]
             print(f"| {workloads.TITLES[workload]} | {kind} | {' | '.join(cells)} |", flush=True)
 
 
@@ -61,9 +67,12 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=2.0, help="The length of a round.")
     options = parser.parse_args()
-    print("CPU is microseconds for each write, in the writers + in the servers.\n")
-    print("| Workload | Database | Plain ORM | Ours | Ratio | Plain ORM's CPU | Our CPU |")
-    print("|---|---|--:|--:|--:|--:|--:|", flush=True)
+    print("CPU is microseconds for each write, in the writers + in the servers.")
+    print("The ceiling is the ratio of CPU if this package cost the writers nothing.\n")
+    print(
+        "| Workload | Database | Plain ORM | Ours | Ratio | Plain ORM's CPU | Our CPU | Ceiling |"
+    )
+    print("|---|---|--:|--:|--:|--:|--:|--:|", flush=True)
     for kind in options.databases:
         compare(kind, options)
 
