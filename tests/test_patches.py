@@ -45,6 +45,7 @@ PATCHED_ON_INSTANCES = {
     f"{CONNECTION}.commit": "",
     f"{CONNECTION}.rollback": "",
     f"{CONNECTION}.close": "",
+    f"{CONNECTION}.create_cursor": "name",
     f"{CONNECTION}.set_autocommit": "autocommit force_begin_transaction_with_broken_autocommit",
     "django.db.backends.base.operations:BaseDatabaseOperations.last_executed_query": (
         "cursor sql params"

@@ -80,7 +80,7 @@ def after_commit(state: ConnectionState, database: Database, *, can_query: bool 
             deliver(state, database, watched)
             for listener in listeners:
                 listener(database.alias, [item.change for item in watched])
-        if can_query:  # So the list of watches is known, and so is whether there is an outbox.
+        if can_query:  # Only a watched change that failed to get its outbox row is tried again.
             items = watched if catalog.prefix is not None else []
         state.undelivered = list({i.change: i for i in items if i.outbox_id is None}.values())
     except Exception as error:

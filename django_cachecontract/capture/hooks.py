@@ -16,7 +16,7 @@ from django import db
 from .. import clock
 from ..backends.connection_state import ConnectionState
 from ..backends.transaction import Beginning, Control
-from ..compat.connections import Connection, intercept, log_statements_as_sent
+from ..compat.connections import Connection, follow_transactions, log_statements_as_sent
 from ..compat.interrupts import is_interruption
 from ..context import current_scope, next_sequence
 from ..freshness.database import Database, address_of, databases, forget, forget_schema
@@ -48,8 +48,7 @@ def install(connection: Connection, **kwargs: object) -> None:
         hooks = Hooks(state)
         # First in the list: execute_wrapper() pops the last one when its block ends.
         connection.execute_wrappers.insert(0, hooks)
-        for method in ("commit", "rollback", "close", "set_autocommit"):
-            intercept(connection, method, getattr(hooks.commits, method))
+        follow_transactions(connection, hooks.commits)
         log_statements_as_sent(connection)
 
 

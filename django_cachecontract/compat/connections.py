@@ -15,13 +15,23 @@ from django.utils.encoding import force_str
 Connection = BaseDatabaseWrapper
 
 
-def intercept(owner: object, method: str, around: Callable[..., Any]) -> None:
-    """Call ``around(original, *args)`` in the method's place.
+def _intercept(owner: object, method: str, around: Callable[..., Any]) -> None:
+    """Call ``around(original, *args)`` in the method's place."""
+    setattr(owner, method, partial(around, getattr(owner, method)))
+
+
+def follow_transactions(connection: Connection, observer: object) -> None:
+    """Send the calls that can end a transaction through the observer's methods of the same name.
 
     ``on_commit`` can't do this job: an earlier hook may read the cache or raise, and it refuses
     transactions that are managed by hand.
     """
-    setattr(owner, method, partial(around, getattr(owner, method)))
+    for method in ("commit", "rollback", "close", "set_autocommit"):
+        _intercept(connection, method, getattr(observer, method))
+
+
+def follow_cursors(connection: Connection, around: Callable[..., Any]) -> None:
+    _intercept(connection, "create_cursor", around)
 
 
 def is_held(lock: Any) -> Callable[[], bool]:
@@ -56,7 +66,7 @@ def log_statements_as_sent(connection: Connection) -> None:
                 return generic(connection.ops, cursor, *cursor.stands_for)
         return ask(cursor, sql, params)
 
-    intercept(connection.ops, "last_executed_query", last_executed_query)
+    _intercept(connection.ops, "last_executed_query", last_executed_query)
 
 
 def in_atomic(connection: Connection) -> bool:

@@ -42,7 +42,7 @@ databases: dict[str, Database] = {}
 
 
 class Deployment:
-    """The questions whose answers differ under Django's tests. ``sandbox`` gives the others."""
+    """How the package behaves outside tests. ``sandbox.install()`` puts a subclass in its place."""
 
     def keeps_statistics(self) -> bool:
         return True

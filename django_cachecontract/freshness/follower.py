@@ -22,13 +22,13 @@ from ..planning.dependency_keys import ERASE, EVERYTHING, SWITCHES
 from .catalog import Catalog
 from .invalidations import Invalidations
 
-#: How long a reader waits for another thread's turn at the outbox.
-TURN_PATIENCE = 0.5
+#: How long a reader waits for another thread that is reading the outbox.
+LOCK_PATIENCE = 0.5
 
 Result = TypeVar("Result")
 
 
-def in_turn(lock: threading.RLock, patience: float, work: Callable[[], Result]) -> Result | None:
+def under_lock(lock: threading.RLock, patience: float, work: Callable[[], Result]) -> Result | None:
     """Do the work under the lock, or return None if that isn't free within ``patience``.
 
     A time limit can strike between any two lines here. An RLock knows whether we hold it.
@@ -101,7 +101,7 @@ class Follower:
         """The same on the event loop, where that can be done without blocking it."""
 
     def fetch(
-        self, keys: Sequence[bytes], owner: int, lease: float, min_ttl: float
+        self, keys: Sequence[bytes], holder: int, lease: float, min_ttl: float
     ) -> tuple[int, list[Found]] | None:
         """Catch up, and look up every key in Redis. None if this process isn't following Redis.
 
@@ -139,10 +139,10 @@ class Follower:
 
         def follow() -> bool:
             if self.synced > sequence and self.is_within(max_stale):
-                return True  # Another thread's turn began after this scope did.
+                return True  # Another thread's read began after this scope did.
             return self._read_outbox(state, prefix)
 
-        return bool(in_turn(self._following, TURN_PATIENCE, follow))
+        return bool(under_lock(self._following, LOCK_PATIENCE, follow))
 
     def _read_outbox(self, state: ConnectionState, prefix: str) -> bool:
         time, sequence = clock.now(), next_sequence()

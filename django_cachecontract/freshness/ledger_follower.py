@@ -35,7 +35,7 @@ from ..outbox import log
 from ..planning.dependency_keys import ERASE, EVERYTHING, SWITCHES
 from . import drain
 from .catalog import Catalog
-from .follower import Follower, in_turn
+from .follower import Follower, under_lock
 
 #: How long a reader waits for somebody else's drain.
 PATIENCE = 0.1
@@ -118,7 +118,7 @@ class LedgerFollower(Follower):
         return delivered
 
     def fetch(
-        self, keys: Sequence[bytes], owner: int, lease: float, min_ttl: float
+        self, keys: Sequence[bytes], holder: int, lease: float, min_ttl: float
     ) -> tuple[int, list[Found]] | None:
         found: list[Found] = []
         valid_at: list[int] = []
@@ -129,7 +129,7 @@ class LedgerFollower(Follower):
                     break
                 rest, is_quiet = keys[len(found) :], question.time < self._quiet_until
                 report, more = self.ledger.fetch(
-                    question.position, rest, owner, lease, min_ttl, is_quiet
+                    question.position, rest, holder, lease, min_ttl, is_quiet
                 )
                 found += more
                 if (after := self._absorb(question, report)) is None:
@@ -142,7 +142,7 @@ class LedgerFollower(Follower):
                 return min(valid_at, default=0), found
         except RedisUnavailable:
             self.leave()
-        return (0, found + [(0, 0)] * (len(keys) - len(found))) if found else None
+        return (0, found + [Found()] * (len(keys) - len(found))) if found else None
 
     def leave(self) -> None:
         with self._state:
@@ -226,7 +226,9 @@ class LedgerFollower(Follower):
         """Trust Redis only after a drain of our own: it may have missed or lost anything."""
         breaker = self.ledger.redis.breaker
         if breaker.would_allow and self._may_drain(state):
-            in_turn(self._joining, 0 if breaker.is_open else PATIENCE, lambda: self._enter(state))
+            under_lock(
+                self._joining, 0 if breaker.is_open else PATIENCE, lambda: self._enter(state)
+            )
             if self.stamp.position:
                 self._catch_up()
 
@@ -262,20 +264,20 @@ class LedgerFollower(Follower):
         """The watermark is ageing: one reader drains in Celery's place."""
         may_drain = self._may_drain(state)
         if may_drain:
-            self._drain_in_turn(state, exclusive=True)
+            self._drain_alone(state, exclusive=True)
         deadline = clock.now() + (PATIENCE if may_drain else 0)
         while self.stamp.position and not self.is_within(max_stale) and clock.now() < deadline:
             clock.sleep(0.005)
             self._catch_up()
         if self.stamp.position and not self.is_within(max_stale) and self._may_drain(state):
-            self._drain_in_turn(state, exclusive=False)  # That drainer may have died.
+            self._drain_alone(state, exclusive=False)  # That drainer may have died.
 
-    def _drain_in_turn(self, state: ConnectionState, *, exclusive: bool) -> None:
+    def _drain_alone(self, state: ConnectionState, *, exclusive: bool) -> None:
         def drain_and_catch_up() -> None:
             self._drain(state, exclusive=exclusive)
             self._catch_up()
 
-        in_turn(self._draining, 0, drain_and_catch_up)
+        under_lock(self._draining, 0, drain_and_catch_up)
 
     def _drain(self, state: ConnectionState, *, exclusive: bool) -> drain.Step | None:
         try:

@@ -22,8 +22,8 @@ from ..planning.watches import Watch
 from .database import Database, Deployment
 from .follower import Follower
 
-#: For each connection under a TestCase: the test's atomic block, and what ends with that block.
-_sandboxes: dict[ConnectionState, tuple[object, Sandbox]] = {}
+#: For each connection that is under a TestCase.
+_sandboxes: dict[ConnectionState, Sandbox] = {}
 
 
 def install() -> None:
@@ -39,13 +39,13 @@ class _TestAware(Deployment):
 
     def database_for(self, state: ConnectionState) -> Database:
         block = test_case_block(state.connection)
-        if _sandboxes and _sandboxes.get(state, (block,))[0] is not block:
+        if state in _sandboxes and _sandboxes[state].block is not block:
             _leave(state)
         if block is None:
             return super().database_for(state)
         if state not in _sandboxes:
-            _sandboxes[state] = (block, Sandbox(state, super().database_for(state)))
-        sandbox = _sandboxes[state][1]
+            _sandboxes[state] = Sandbox(state, block, super().database_for(state))
+        sandbox = _sandboxes[state]
         sandbox.plans.follow_registry(state)
         sandbox.plans.complete(state)
         sandbox.settle(state)
@@ -64,8 +64,10 @@ class Sandbox(Database):
     It lives in process memory alone, and counts the end of each outermost ``atomic()`` as a commit.
     """
 
-    def __init__(self, state: ConnectionState, real: Database) -> None:
+    def __init__(self, state: ConnectionState, block: object, real: Database) -> None:
         super().__init__(state)
+        #: The test's ``atomic()``, which this ends with.
+        self.block = block
         self.identity = f"test {next_sequence()}"
         # Shared, so that a test doesn't pay for reading every watch and table again.
         self.catalog, self.plans = real.catalog, real.plans
@@ -112,7 +114,7 @@ class Sandbox(Database):
 
 
 def _leave(state: ConnectionState) -> None:
-    _, sandbox = _sandboxes.pop(state)
+    sandbox = _sandboxes.pop(state)
     sandbox.catalog.discard()  # What the test wrote there has been rolled back.
     sandbox.retire()
 

@@ -23,7 +23,7 @@ MAX_SCHEMAS = 1_000
 
 
 @dataclass
-class _Copy:
+class _Known:
     """The facts as one role sees them on one search path. None stands for a missing table."""
 
     facts: dict[str, TableFacts | None] = field(default_factory=dict)
@@ -37,69 +37,69 @@ class TableFactsCache:
     def __init__(self, on_change: Callable[[bool], None]) -> None:
         """``on_change`` is told whether other processes may not know of the change yet."""
         self._on_change = on_change
-        self._copies: dict[object, _Copy] = {}
+        self._by_session: dict[object, _Known] = {}
 
     def get(self, state: ConnectionState, names: Collection[str]) -> dict[str, TableFacts]:
         """A name is a watch's, or a statement's own with its quotes. Missing ones are left out."""
-        copy = self._copy_for(state)
-        self._recheck(state, copy)
-        if new := [name for name in names if name not in copy.facts]:
+        held = self._known_to(state)
+        self._recheck(state, held)
+        if new := [name for name in names if name not in held.facts]:
             spellings = _spellings(state, new)
             facts = _read(state, spellings)
             # Replaced and not updated, since other threads may be iterating over them.
-            copy.spellings, copy.facts = copy.spellings | spellings, copy.facts | facts
+            held.spellings, held.facts = held.spellings | spellings, held.facts | facts
         else:
             facts = {}
-        return {name: found for name in names if (found := facts.get(name) or copy.facts.get(name))}
+        return {name: found for name in names if (found := facts.get(name) or held.facts.get(name))}
 
     def get_one(self, state: ConnectionState, name: str) -> TableFacts | None:
-        copy = self._copy_for(state)
-        is_recent = clock.now() - copy.checked < CHECK_EVERY
-        return (is_recent and copy.facts.get(name)) or self.get(state, [name]).get(name)
+        held = self._known_to(state)
+        is_recent = clock.now() - held.checked < CHECK_EVERY
+        return (is_recent and held.facts.get(name)) or self.get(state, [name]).get(name)
 
     def recheck(self, state: ConnectionState) -> None:
-        if self._copies:
-            self._recheck(state, self._copy_for(state))
+        if self._by_session:
+            self._recheck(state, self._known_to(state))
 
     def expire(self) -> None:
-        for copy in list(self._copies.values()):
-            copy.checked = clock.NEVER
+        for held in list(self._by_session.values()):
+            held.checked = clock.NEVER
 
     def forget(self) -> None:
-        self._copies = {}
+        self._by_session = {}
         self._on_change(False)  # So that whoever relies on the facts asks again.
 
-    def _copy_for(self, state: ConnectionState) -> _Copy:
+    def _known_to(self, state: ConnectionState) -> _Known:
         key: object = state.search_path.current()
         if key is None or state.search_path.has_changed_role:
             key = state.dialect.session_key(state.query)
-        if (copy := self._copies.get(key)) is None:
-            if len(self._copies) >= MAX_SCHEMAS:
+        if (held := self._by_session.get(key)) is None:
+            if len(self._by_session) >= MAX_SCHEMAS:
                 self.forget()
-            copy = self._copies.setdefault(key, _Copy())
-        return copy
+            held = self._by_session.setdefault(key, _Known())
+        return held
 
-    def _recheck(self, state: ConnectionState, copy: _Copy) -> None:
+    def _recheck(self, state: ConnectionState, held: _Known) -> None:
         now = clock.now()
-        if now - copy.checked < CHECK_EVERY or not copy.facts:
+        if now - held.checked < CHECK_EVERY or not held.facts:
             return
-        if state.began and state.began.time < copy.checked and state.sight() is Sight.OLD:
-            return  # This snapshot knows nothing newer than the copy does.
-        was_told, spellings = copy.checked == clock.NEVER, copy.spellings
-        copy.checked = now
+        if state.began and state.began.time < held.checked and state.sight() is Sight.OLD:
+            return  # This snapshot knows nothing newer than is known.
+        was_told, spellings = held.checked == clock.NEVER, held.spellings
+        held.checked = now
         version = state.dialect.schema_version(
             state.query, sorted(set().union(*spellings.values()))
         )
         patience = REREAD_EVERY if version is None else REREAD_ANYWAY
-        if version == copy.version and now - copy.read < patience:
+        if version == held.version and now - held.read < patience:
             return
-        known = copy.facts
+        known = held.facts
         facts = {
             # An unchanged table keeps its object, so that callers can compare by identity.
             name: known.get(name) if found == known.get(name) else found
             for name, found in _read(state, spellings).items()
         }
-        copy.facts, copy.version, copy.read = facts, version, now
+        held.facts, held.version, held.read = facts, version, now
         if any(found is not known.get(name) for name, found in facts.items()):
             self._on_change(not was_told)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from ..backends.redis.client import RedisClient
-from ..backends.redis.ledger import new_owner
+from ..backends.redis.ledger import new_holder
 from ..freshness.follower import Follower
 
 #: Keys per round trip, few enough to answer well within ``REDIS_TIMEOUT``.
@@ -30,9 +30,9 @@ def valid_entries(
     for start in range(0, len(keys), BATCH):
         batch = keys[start : start + BATCH]
         # A lease of no length is none: nobody is going to load what is missing.
-        sequence, found = follower.fetch(batch, new_owner(), 0, lasting) or (0, [])
+        sequence, found = follower.fetch(batch, new_holder(), 0, lasting) or (0, [])
         if not sequence:
             return None
         replies = zip(batch, found, strict=True)
-        valid |= {key: reply for key, (reply, _) in replies if isinstance(reply, bytes)}
+        valid |= {key: each.blob for key, each in replies if each.blob}
     return valid

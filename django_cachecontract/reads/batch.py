@@ -68,7 +68,7 @@ class BatchRead:
         self.refresh_within = refresh_within
         #: By the key's id.
         self.answers: dict[Key, Answer] = {}
-        #: Whether the freshness check failed after the keys were asked of Redis.
+        #: Whether the freshness check that comes just before a load has failed.
         self.is_unproven = False
         #: When the latest load began, and the sequence of the latest freshness check by then.
         self.last_load = (clock.NEVER, 0)
@@ -176,13 +176,13 @@ class BatchRead:
         if not (replies and redis.sequence and is_proven):
             return [(miss, None) for miss in misses]
         rest: list[tuple[Miss, int | None]] = []
-        for miss, (reply, number) in zip(misses, replies, strict=True):
-            if not isinstance(reply, bytes):
-                if number and miss.reason is Reason.COLD:
+        for miss, found in zip(misses, replies, strict=True):
+            if found.blob is None:
+                if found.was_invalidated and miss.reason is Reason.COLD:
                     miss = miss._replace(reason=Reason.INVALIDATED)
-                rest.append((miss, None if reply == redis.owner else reply))
+                rest.append((miss, None if found.holder == redis.holder else found.holder))
                 continue
-            entry = redis.entry_in(cache, (miss.key, miss.id), reply, number)
+            entry = redis.entry_in(cache, (miss.key, miss.id), found)
             if entry and self.serve(miss.id, entry, Outcome.REDIS):
                 cache.keep_in_memory(miss.id, entry)
             else:

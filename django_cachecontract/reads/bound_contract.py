@@ -90,8 +90,8 @@ class Binder:
     def bind(self, state: ConnectionState, *, recheck: bool = False) -> BoundContract:
         """The one for this connection. With ``recheck``, reads the catalog again if it is old."""
         database = Database.of(state)
-        route = (database.alias, state.schema)
-        bound = self.known.get(route)
+        place = (database.alias, state.schema)
+        bound = self.known.get(place)
         if bound and bound.database is database and not (recheck or bound.is_outdated):
             return bound
         plans = [self._plan_for(contract, database, state) for contract in self.contracts]
@@ -106,7 +106,7 @@ class Binder:
             if shared is None or shared[0].plan is not plans[0]:
                 shared = (self._new_source(plans[0], database.alias), Workload())
                 self._sources[database.alias] = shared
-            bound = self.known[route] = BoundContract(self, plans, *shared, database, state, bound)
+            bound = self.known[place] = BoundContract(self, plans, *shared, database, state, bound)
         return bound
 
     def _is_disabled(self, database: Database) -> bool:

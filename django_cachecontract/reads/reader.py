@@ -42,8 +42,8 @@ _NO_VARY = ("",)
 _REMEMBERED = frozenset({Outcome.PROCESS, Outcome.REDIS, Outcome.MISS})
 
 #: The database, the schema and the ``vary`` values of a read.
-Route = tuple[str, str | None, tuple[str, ...]]
-_USUAL_ROUTE: Route = (DEFAULT_DB_ALIAS, "", ())
+Place = tuple[str, str | None, tuple[str, ...]]
+_USUAL_PLACE: Place = (DEFAULT_DB_ALIAS, "", ())
 
 _readers: WeakSet[Reader[Any]] = WeakSet()
 
@@ -194,24 +194,24 @@ class Reader(Generic[Value]):
                     raise _no_tenant(contract)
                 return None
         scope = current_scope.get() or Scope()
-        route: Route | None = _USUAL_ROUTE
+        place: Place | None = _USUAL_PLACE
         if router.routers or schema_switching or contract.vary or contract.is_computed:
-            route = self._route(scope, may_block, alias, tenant)
+            place = self._place(scope, may_block, alias, tenant)
         elif alias and alias != DEFAULT_DB_ALIAS:
-            route = (alias, "", ())
-        cache: ScopedCache | None = scope.scoped_caches.get((self, tenant, route))
-        if cache or route is None:
+            place = (alias, "", ())
+        cache: ScopedCache | None = scope.scoped_caches.get((self, tenant, place))
+        if cache or place is None:
             return cache
         binder = self._binder or self.binder
-        if (bound := binder.known.get(route[:2])) is None:
+        if (bound := binder.known.get(place[:2])) is None:
             if not may_block:
                 return None
-            bound = binder.bind(ConnectionState.of(connections[route[0]]))
-        return self._add_cache(scope, bound, tenant, route[2])
+            bound = binder.bind(ConnectionState.of(connections[place[0]]))
+        return self._add_cache(scope, bound, tenant, place[2])
 
-    def _route(
+    def _place(
         self, scope: Scope, may_block: bool, alias: str | None, tenant: object
-    ) -> Route | None:
+    ) -> Place | None:
         """None only if finding it would block and it mayn't."""
         if schema_switching and not may_block:
             return None

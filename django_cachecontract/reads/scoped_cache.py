@@ -68,7 +68,6 @@ class ScopedCache:
         self.memo_is_whole = True
         #: The earliest time at which any value that this scope was given was known to be current.
         self.oldest = inf
-        self.now = self.fresh_as_of = clock.NEVER
         #: How reads ended, other than in a hit in memory.
         self.outcomes: set[tuple[Outcome, Reason | None]] | None = None
         #: Time spent in reads that needed more than memory.
@@ -78,6 +77,7 @@ class ScopedCache:
     def bind(self, bound: BoundContract) -> None:
         self.follower = follower = bound.follower
         self.invalidations = follower.invalidations
+        self.now = self.fresh_as_of = clock.NEVER
         self.counts, terms = bound.counts, bound.terms
         self.max_stale = terms.max_stale
         #: The scope needs a freshness check with a later sequence than this.
@@ -154,6 +154,8 @@ class ScopedCache:
             # An ageing watermark is renewed at a first read, before anyone has to wait for it.
             if self.oldest == inf and now - fresh_as_of >= self.max_stale / 2:
                 return False
+            if bound.catalog.checked < bound.catalog.changed:
+                return False  # A switch has been announced, and nobody has read it yet.
             self.fresh_as_of, self.oldest = fresh_as_of, min(fresh_as_of, self.oldest)
         return bound.revision == bound.catalog.revision
 

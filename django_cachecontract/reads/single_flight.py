@@ -96,12 +96,6 @@ class Turn:
         claim.entry = self.redis.fetch_one(cache, key)
         return claim.entry
 
-    def fill(self, batch: BatchRead, misses: Sequence[Miss]) -> None:
-        """Answer from Redis, from another reader's load or from the database."""
-        self._batch = batch
-        self._fill(misses)
-        self.release()
-
     def load_alone(self, batch: BatchRead, misses: Sequence[Miss], refusal: Reason) -> None:
         """Answer from the database, for this reader alone."""
         self.release()
@@ -117,8 +111,9 @@ class Turn:
 
     # Within the process
 
-    def _fill(self, misses: Sequence[Miss]) -> None:
-        batch, began = self._batch, clock.now()
+    def fill(self, batch: BatchRead, misses: Sequence[Miss]) -> None:
+        """Answer from Redis, from another reader's load or from the database."""
+        self._batch, began = batch, clock.now()
         lease = batch.bound.workload.lease
         deadline = began + TOTAL_WAIT * lease
         while True:
@@ -140,7 +135,7 @@ class Turn:
                 return self._load(misses)
 
     def _claim(self, cache: ScopedCache, key_id: Key) -> Claim:
-        """The claim that stands, which is the one in ``_claims`` unless another came first."""
+        """Try to claim the key. Returns our own claim, or that of whoever came first."""
         slot, own = (cache.prefix, cache.partition_name, key_id), self._claims.get(key_id)
         if own is None or own.slot != slot:
             if own:

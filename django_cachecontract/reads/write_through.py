@@ -50,12 +50,13 @@ def _columns(revision: int) -> dict[ModelContract, dict[str, dict[str, str]]]:
 
 def refill(using: str, changes: Sequence[Change]) -> None:
     for contract, tables in _columns(registry.revision).items():
-        rows = _written(tables, changes)
-        if not rows or router.db_for_write(contract.model) != using:
+        if not (rows := _written(tables, changes)):
             continue
         if ConnectionState.of(connections[using]).by_hand:
             return  # One raw statement can commit, begin again and write more.
         try:
+            if router.db_for_write(contract.model) != using:
+                continue
             for tenant_id, keys in _keys(contract, using, rows).items():
                 loaded, errors = reload(contract, tenant_id, keys)
                 tallies.of(contract.label).events["written_through"] += loaded

@@ -63,7 +63,7 @@ def test_it_answers_rightly_or_not_at_all(stack, small_ledger, lossy):
         since = {key for _, keys in later for key in keys} if places else None
         report = ledger.catch_up(position)
         client.set("entry", codec.seal(b"entry", position, wanted, b""), ex=60)
-        [(blob, _)] = ledger.fetch(b"", [b"entry"], 1, 0, 0)[1]
+        blob = ledger.fetch(b"", [b"entry"], 1, 0, 0)[1][0].blob
         changed = ledger.recheck(position, report.position, wanted)
 
         if report.news is not None:

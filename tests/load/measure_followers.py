@@ -15,7 +15,7 @@ import hiredis
 import pytest
 
 from django_cachecontract.backends.redis.client import RedisClient
-from django_cachecontract.backends.redis.ledger import _SCRIPT, WORD, Ledger, new_owner, report_of
+from django_cachecontract.backends.redis.ledger import _SCRIPT, WORD, Ledger, new_holder, report_of
 from django_cachecontract.conf import config
 from tests.load.measure_limits import cpu_seconds
 
@@ -54,7 +54,13 @@ class Peer:
 
     def start_write(self, keys):
         ledger = self.ledger
-        args = (b"deliver", os.urandom(keys * WORD), new_owner(), config().LEDGER_SIZE, new_owner())
+        args = (
+            b"deliver",
+            os.urandom(keys * WORD),
+            new_holder(),
+            config().LEDGER_SIZE,
+            new_holder(),
+        )
         self.send([(b"EVALSHA", _SCRIPT.sha, len(ledger._keys), *ledger._keys, *args)])
 
 

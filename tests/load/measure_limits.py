@@ -13,7 +13,7 @@ from django.db import connection
 
 from django_cachecontract import scope, tenant
 from django_cachecontract.backends.redis.client import redis_client
-from django_cachecontract.backends.redis.ledger import WORD, new_owner
+from django_cachecontract.backends.redis.ledger import WORD, new_holder
 from django_cachecontract.freshness.database import open_database
 from tests.app.models.notices import Notice
 from tests.app.models.resilience import Spare
@@ -67,7 +67,7 @@ def test_the_ledger(stack, spare):
         start = position = ledger.catch_up().position
         with meter.each_of(300, "A delivery of three keys"):
             for _ in range(300):
-                position = ledger.deliver(position, keys(3), [new_owner()]).position
+                position = ledger.deliver(position, keys(3), [new_holder()]).position
         with meter.each_of(300, "A freshness check"):
             for _ in range(300):
                 ledger.catch_up(position)

@@ -4,12 +4,13 @@ from contextlib import suppress
 
 import pytest
 from asgiref.sync import async_to_sync
-from django.db import OperationalError, connection, transaction
+from django.db import OperationalError, connection, router, transaction
 
 from django_cachecontract import scope, tallies, tenant
+from django_cachecontract.backends.memory import memory
 from django_cachecontract.reads import write_through
 from tests.app.models.resilience import Band, FirmTariff, Quote, QuoteNote, Tariff
-from tests.harness.crowds import in_thread, results, settle
+from tests.harness.crowds import in_thread, read, results, settle
 from tests.operations.helpers import command
 
 
@@ -157,3 +158,16 @@ def test_a_failure_is_counted_and_logged_without_its_values_and_spares_other_con
     assert (failed["refresh_failed"], spared["written_through"]) == (1, 2)
     assert "app.Quote.by_day" in caplog.text
     assert "secret" not in caplog.text
+
+
+@pytest.mark.stacks("sqlite-redis")
+def test_a_router_that_needs_an_instance_costs_only_the_refill(quote, spare, monkeypatch):
+    class Router:
+        def db_for_write(self, model, **hints):
+            return hints["instance"]._state.db if model is Quote else None
+
+    read(spare)
+    monkeypatch.setattr(router, "routers", [Router()])
+    quote.save()
+    assert tallies.totals()["refresh_failed"]
+    assert [entry for _, entry in memory().entries() if entry.label == "app.Spare.by_id"]

@@ -5,12 +5,14 @@ from unittest import mock
 
 import pytest
 from asgiref.sync import async_to_sync
+from django.core.management import call_command
 
 from django_cachecontract import clock, scope, tallies, tenant
 from django_cachecontract.backends.memory import memory
 from django_cachecontract.backends.redis.client import redis_client
 from django_cachecontract.backends.redis.connection import RedisConnection
 from django_cachecontract.freshness import ledger_follower
+from django_cachecontract.freshness.catalog import Catalog
 from django_cachecontract.operations import keyspace
 from django_cachecontract.reads import reader
 from django_cachecontract.tasks import drain_outbox
@@ -182,3 +184,14 @@ def test_a_lease_outlasts_news_of_the_catalog(stack, product):
     memory().clear()
     with loads() as seen:
         assert (read(other), seen) == ("other", [])
+
+
+@pytest.mark.parametrize("tier", ["process", "redis"])
+def test_a_switch_that_couldnt_be_read_at_first_isnt_ignored(stack, product, tier):
+    stack.process().call(call_command, "cachecontract", "disable", "shop.Product.by_id")
+    with mock.patch.object(Catalog, "refresh"):  # As from inside an old snapshot.
+        read(product)
+    if tier == "redis":
+        memory().clear()
+    with loads() as seen:
+        assert (read(product), len(seen)) == ("old", 1)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakSet
 
-from ...compat.connections import Connection, intercept
+from ...compat.connections import Connection, follow_cursors
 from .base import Query
 from .sqlite import file_identity
 
@@ -23,7 +23,7 @@ class SQLiteLag:
         self._driver: Any = None
         self._path = ""
         self._file: str | None = None
-        intercept(connection, "create_cursor", self._create_cursor)
+        follow_cursors(connection, self._create_cursor)
 
     def _create_cursor(self, create: Callable[..., Any], name: str | None = None) -> Any:
         if self._driver is not self._connection.connection:

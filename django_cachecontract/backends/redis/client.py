@@ -97,7 +97,7 @@ class RedisClient:
 
         def run() -> Any:
             nonlocal sent
-            pool, idle = self._route(keys[0])
+            pool, idle = self._server_of(keys[0])
             connection = self._take_open(idle) or RedisConnection(pool)
             try:
                 sent, arguments = True, (len(keys), *keys, *args)
@@ -142,7 +142,7 @@ class RedisClient:
     def _connect(self) -> Any:
         return aliases.connect(self._alias)
 
-    def _route(self, key: bytes | str) -> tuple[Any, list[RedisConnection]]:
+    def _server_of(self, key: bytes | str) -> tuple[Any, list[RedisConnection]]:
         """The pool of the server that has this key, and our idle connections to it."""
         return self.client.connection_pool, self._idle
 
@@ -212,7 +212,7 @@ class ClusterClient(RedisClient):
     def _connect(self) -> Any:
         return aliases.connect_to_cluster(self._alias)
 
-    def _route(self, key: bytes | str) -> tuple[Any, list[RedisConnection]]:
+    def _server_of(self, key: bytes | str) -> tuple[Any, list[RedisConnection]]:
         client = self.client
         node = client.get_node_from_key(key)
         return client.get_redis_connection(node).connection_pool, self._idle_by_node[node.name]

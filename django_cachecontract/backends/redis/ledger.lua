@@ -7,13 +7,13 @@ local operation = ARGV[1]
 
 -- KEYS continue with the leases to release, then the entries to set.
 if operation == 'store' then
-  local leases, owner, refused = tonumber(ARGV[2]), ARGV[3], 0
+  local leases, caller, refused = tonumber(ARGV[2]), ARGV[3], 0
   for i = 1, #KEYS - OWN_KEYS - leases do
     local key, blob, ttl = KEYS[OWN_KEYS + leases + i], ARGV[2 + 2 * i], ARGV[3 + 2 * i]
     if redis.pcall('SET', key, blob, 'PX', ttl).err then refused = refused + 1 end
   end
   for i = OWN_KEYS + 1, OWN_KEYS + leases do
-    if redis.pcall('GET', KEYS[i]) == owner then redis.call('DEL', KEYS[i]) end
+    if redis.pcall('GET', KEYS[i]) == caller then redis.call('DEL', KEYS[i]) end
   end
   return refused
 end
@@ -55,7 +55,7 @@ end
 -- other slots, so the caller has read them, and passes each one's start with its time to live.
 -- It leaves out the report if the head is `unless`, and the last keys if the reply grows huge.
 if operation == 'fetch' then
-  local count, owner, lease_ms, min_ttl, unless = tonumber(ARGV[2]), unpack(ARGV, 3, 6)
+  local count, caller, lease_ms, min_ttl, unless = tonumber(ARGV[2]), unpack(ARGV, 3, 6)
   local reply, room = {head ~= unless and report() or 0}, 2 ^ 22
   for i = 1, count do
     if room < 0 then break end
@@ -70,10 +70,10 @@ if operation == 'fetch' then
       reply[2 * i], reply[2 * i + 1] = blob, ttl
     else
       -- A Redis that is too full for a lease refuses it with an error, and the caller loads.
-      local lease, holder = KEYS[OWN_KEYS + i], owner
-      if lease_ms ~= '0' and not redis.pcall('SET', lease, owner, 'NX', 'PX', lease_ms) then
+      local lease, holder = KEYS[OWN_KEYS + i], caller
+      if lease_ms ~= '0' and not redis.pcall('SET', lease, caller, 'NX', 'PX', lease_ms) then
         if redis.call('PTTL', lease) < 0 then -- Not a lease of ours: it would never end.
-          redis.pcall('SET', lease, owner, 'PX', lease_ms)
+          redis.pcall('SET', lease, caller, 'PX', lease_ms)
         else
           holder = redis.pcall('GET', lease)
         end

@@ -37,6 +37,7 @@ from math import ceil, inf
 from struct import Struct
 from typing import Any, NamedTuple, Protocol, cast
 
+import msgspec
 from redis.exceptions import ResponseError
 
 from ... import clock
@@ -61,8 +62,14 @@ MAX_STORED_AT_ONCE = 2**22
 #: As much of an entry as the script reads: its position, its count and its dependency keys.
 LONGEST_HEADER = 2**14
 
-#: A valid entry and its milliseconds left, or its lease's owner and whether it was invalidated.
-Found = tuple[bytes | int, int]
+
+class Found(msgspec.Struct):
+    """What Redis has for one key: a valid entry, or else a lease."""
+
+    blob: bytes | None = None
+    milliseconds_left: int = 0
+    holder: int | None = None
+    was_invalidated: bool = False
 
 
 class LedgerReport(NamedTuple):
@@ -122,7 +129,7 @@ def split_keys(packed: bytes) -> list[bytes]:
     return keys
 
 
-def new_owner() -> int:
+def new_holder() -> int:
     """A random number that Lua holds exactly, and never 0. It identifies a lease's holder."""
     return int.from_bytes(os.urandom(6)) + 1
 
@@ -220,14 +227,14 @@ class Ledger:
     def deliver(
         self, position: bytes, keys: Collection[bytes], outbox_ids: Iterable[int]
     ) -> LedgerReport:
-        args = (b"deliver", b"".join(keys), new_owner(), config().LEDGER_SIZE, _spaced(outbox_ids))
+        args = (b"deliver", b"".join(keys), new_holder(), config().LEDGER_SIZE, _spaced(outbox_ids))
         return cast(LedgerReport, self._run_from(position, self._keys, args)[0])
 
     def fetch(
         self,
         position: bytes,
         keys: Sequence[bytes],
-        owner: int,
+        holder: int,
         lease: float,
         min_ttl: float,
         is_quiet: bool = False,
@@ -239,7 +246,7 @@ class Ledger:
         """
         script_keys = self._keys + self._leases(keys)
         unless = position if is_quiet else b""
-        args = [b"fetch", len(keys), owner, ceil(lease * 1000), int(min_ttl * 1000), unless]
+        args = [b"fetch", len(keys), holder, ceil(lease * 1000), int(min_ttl * 1000), unless]
         if self.redis.has_one_slot:
             script_keys += keys
             report, reply = self._run_from(position, script_keys, args, is_quiet)
@@ -252,33 +259,36 @@ class Ledger:
             report, reply = self._run_from(position, script_keys, args)
             headers = enumerate(reply[1::2])
             blobs = [read[2 * i] if isinstance(each, bytes) else each for i, each in headers]
-        return report, list(zip(blobs, reply[2::2], strict=True))
+        return report, [
+            Found(each, number) if type(each) is bytes else Found(None, 0, each, bool(number))
+            for each, number in zip(blobs, reply[2::2], strict=True)
+        ]
 
     def store(
         self,
         entries: Sequence[tuple[bytes, bytes, int]],
         leased: Sequence[bytes],
-        owner: int,
+        holder: int,
         note_failures: Callable[[int], None],
     ) -> None:
         """Set ``(key, blob, milliseconds)`` entries and release leases, without waiting."""
         start = size = 0
         for end, (_, blob, _) in enumerate(entries):
             if size > MAX_STORED_AT_ONCE:
-                self._store(entries[start:end], (), owner, note_failures)
+                self._store(entries[start:end], (), holder, note_failures)
                 start, size = end, 0
             size += len(blob)
-        self._store(entries[start:], leased, owner, note_failures)
+        self._store(entries[start:], leased, holder, note_failures)
 
     def _store(
         self,
         entries: Sequence[tuple[bytes, bytes, int]],
         leased: Sequence[bytes],
-        owner: int,
+        holder: int,
         note_failures: Callable[[int], None],
     ) -> None:
         script_keys = self._keys + self._leases(leased)
-        args: list[Any] = [b"store", len(leased), owner]
+        args: list[Any] = [b"store", len(leased), holder]
         count = len(entries)
 
         def finish(refused: int | None) -> None:
@@ -299,7 +309,7 @@ class Ledger:
 
     def begin_drain(self, *, exclusive: bool, restart: int | None = None) -> DrainStart | None:
         """None if ``exclusive`` and another drain is running. At cursor ``restart``, start anew."""
-        nonce, time, reconnections = new_owner(), clock.now(), self.redis.reconnections
+        nonce, time, reconnections = new_holder(), clock.now(), self.redis.reconnections
         args = (nonce, int(exclusive), "" if restart is None else restart)
         reply = self._run(self._drain_keys, b"begin_drain", *args)
         if not reply:
