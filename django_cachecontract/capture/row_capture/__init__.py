@@ -10,6 +10,7 @@ from ...backends.connection_state import ConnectionState
 from .base import Columns, RowCapture
 from .mysql import SessionVariables
 from .postgresql import OneStatement
+from .read_back import ReadBack
 from .returning import Returning
 
 
@@ -23,6 +24,8 @@ def capture_for(columns: Columns, state: ConnectionState) -> RowCapture | None:
         kind = SessionVariables
     elif state.dialect.returns_rows(connection, verb):
         kind = Returning
+    elif connection.vendor == "mysql":
+        kind = ReadBack
     else:
         return None
     capture = kind(columns, connection)

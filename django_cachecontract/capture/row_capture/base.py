@@ -66,8 +66,9 @@ class RowCapture:
         self.columns, self.statement = columns, columns.statement
         self.whole = columns.whole
         self._quote = connection.ops.quote_name
-        # What an upsert replaced is never known.
-        unknown = columns.moved if self.statement.verb == "INSERT" else self.unknowable()
+        unknown = self.unknowable()
+        if self.statement.verb == "INSERT":  # What an upsert replaced is never known.
+            unknown |= columns.moved
         self.known = tuple(name for name in columns.watched if name not in unknown)
         self.moved = columns.moved - unknown
         tenants = tuple(name for name in self.known if name in columns.tenants)
@@ -78,7 +79,7 @@ class RowCapture:
             self.levels.append(Level(tenants, MAX_TENANTS, True))
 
     def unknowable(self) -> frozenset[str]:
-        """The moved columns whose old or new values this way of capturing can't be sure of."""
+        """The columns whose old or new values this way of capturing can't be sure of."""
         return frozenset()
 
     def run(self, call: Call, outbox: OutboxRow | None) -> Change | bool | None:
@@ -88,6 +89,13 @@ class RowCapture:
     def is_our_fault(self, error: BaseException | None) -> bool:
         """Whether the driver may have refused the statement only because of what we added."""
         raise NotImplementedError
+
+    def decode(self, payload: str) -> Change:
+        """The write has been made by now, so a payload that can't be read must not fail it."""
+        try:
+            return Change.decode(payload)
+        except ValueError:
+            return self.whole
 
     def payload_around_rows(self, level: Level) -> tuple[str, str]:
         """The JSON that goes before and after the rows, which the database lists with commas."""

@@ -6,20 +6,14 @@ Only SQLite needs old values here. It reads them first, which is safe under its 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from datetime import date
 from functools import cached_property
 from typing import Any
-from uuid import UUID
-
-from msgspec.structs import replace
 
 from ...compat.connections import Replay
 from ...planning.changes import Change
 from ..call import Call
-from . import base
-from .base import Level, OutboxRow, RowCapture
-
-Row = Sequence[Any]
+from .base import OutboxRow, RowCapture
+from .images import Images, Row
 
 
 class Returning(RowCapture):
@@ -39,7 +33,7 @@ class Returning(RowCapture):
 
     def run(self, call: Call, outbox: OutboxRow | None) -> Change | bool | None:
         statement, state = self.statement, call.state
-        images = _Images(self.levels, self._added, len(self.columns.table.primary_key))
+        images = Images(self.levels, self._added, len(self.columns.table.primary_key))
         if self.moved:
             head, where, _ = statement.counts
             with state.untracked(), state.connection.cursor() as cursor:
@@ -78,30 +72,3 @@ class Returning(RowCapture):
 def _batches(cursor: Any) -> Iterator[Sequence[Row]]:
     while rows := cursor.fetchmany(1_000):
         yield rows
-
-
-class _Images:
-    """The distinct values at each level of detail that they still fit, in bounded memory."""
-
-    def __init__(self, levels: list[Level], columns: tuple[str, ...], key_width: int) -> None:
-        self._columns, self._key_width = columns, key_width
-        self._found: dict[Level, dict[tuple[Any, ...], None]] = {level: {} for level in levels}
-        #: The same for any two sets of the same primary keys.
-        self.checksum = 0
-
-    def add(self, rows: Sequence[Row]) -> None:
-        self.checksum += sum(hash(tuple(row[: self._key_width])) for row in rows)
-        for level, found in list(self._found.items()):
-            places = [self._columns.index(name) for name in level.columns]
-            found.update({tuple([row[place] for place in places]): None for row in rows})
-            if len(found) > level.limit:
-                del self._found[level]
-
-    def as_change(self, whole: Change) -> Change:
-        for level, found in self._found.items():
-            rows = [[str(v) if type(v) in (date, UUID) else v for v in row] for row in found]
-            # This also drops the floats that SQLite's RETURNING may make of integers.
-            change = replace(whole, columns=level.columns, rows=tuple(map(tuple, rows))).exact()
-            if len(change.encode()) <= base.MAX_PAYLOAD:
-                return change
-        return whole
