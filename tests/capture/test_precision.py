@@ -2,6 +2,7 @@
 
 import tracemalloc
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 from django.db import connection, transaction
@@ -14,6 +15,7 @@ from django_cachecontract import tenant
 from django_cachecontract.capture import recording
 from django_cachecontract.capture.row_capture.base import MAX_PAYLOAD
 from django_cachecontract.freshness import table_facts
+from django_cachecontract.freshness.database import open_database
 from django_cachecontract.models import Outbox
 from django_cachecontract.planning.changes import Change
 from django_cachecontract.tasks import drain_outbox
@@ -153,6 +155,45 @@ def test_a_unique_key_that_the_database_doesnt_enforce(stack, moves, is_known, m
     with transaction.atomic() if is_known else nullcontext():
         assert Item.objects.filter(shop=a.shop, code="twin").update(**values) == 2
     assert read() == (["new", "new"], [not moves] * 2)
+
+
+@pytest.mark.stacks("postgres-redis")
+def test_one_row_of_values_that_stands_for_several(stack):
+    a = stock_shop()
+    with tenant(a.shop), transaction.atomic(), connection.cursor() as cursor:
+        assert Slot.cached.by_height.get(8) == []
+        sql = 'INSERT INTO "app_slot" ("shelf_id", "height") VALUES (%s, generate_series(7, 9))'
+        cursor.execute(sql, [a.shelf.pk])
+        assert (cursor.rowcount, len(Slot.cached.by_height.get(8))) == (3, 1)
+
+
+@pytest.mark.stacks("postgres-redis")
+def test_an_index_with_another_collation_doesnt_make_a_key_unique(stack):
+    raw = stack.raw_connection()
+    stack.callback(raw.execute, "DROP TABLE words; DROP COLLATION any_case")
+    raw.execute(
+        "CREATE COLLATION any_case (provider = icu, locale = 'und-u-ks-level2', deterministic = "
+        "false); CREATE TABLE words (id int PRIMARY KEY, a text COLLATE any_case, b text UNIQUE);"
+        'CREATE UNIQUE INDEX ON words (a COLLATE "C");'
+        "CREATE UNIQUE INDEX ON words (a) WHERE id > 0"
+    )
+    database, state = open_database("default")
+    assert database.table(state, "words").unique_keys == {frozenset(["id"]), frozenset(["b"])}
+
+
+@pytest.mark.stacks("mariadb-redis")
+def test_a_column_that_is_padded_with_zeros(stack):
+    a, raw = stock_shop(), stack.raw_connection().cursor()
+    stack.callback(raw.execute, "ALTER TABLE app_slot MODIFY height int NOT NULL")
+    connection.cursor().execute("ALTER TABLE app_slot MODIFY height int(5) zerofill NOT NULL")
+    marks = list(Outbox.objects.values_list("mark", flat=True))
+    assert Slot.objects.filter(pk=a.slot.pk).update(height=3) == 1
+    change = Change.decode(Outbox.objects.exclude(mark__in=marks).get().payload)
+    assert set(change.rows) == {(a.slot.pk, 0), (a.slot.pk, 3)}
+    with mock.patch.object(Change, "decode", side_effect=ValueError):
+        assert Slot.objects.filter(pk=a.slot.pk).update(height=4) == 1
+    with tenant(a.shop):
+        assert Slot.cached.by_id.get(a.slot.pk).height == 4
 
 
 @pytest.mark.stacks("sqlite-embedded", "postgres-redis")  # MariaDB ignores this column's case.

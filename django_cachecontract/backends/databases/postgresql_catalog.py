@@ -27,13 +27,18 @@ SELECT attrelid::bigint, attname, format_type(atttypid, atttypmod),
 FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
 WHERE attrelid = ANY(%s::oid[]) AND attnum > 0 AND NOT attisdropped ORDER BY attnum"""
 
-# An index covers a table's partitions, but not its inheritance children.
+# An index covers a table's partitions, but not its inheritance children. With another collation
+# than its column's, it may tell apart values that a query finds equal.
 _UNIQUE_KEYS = """
 SELECT indrelid::bigint,
     ARRAY(SELECT lower(attname) FROM pg_attribute WHERE attrelid = c.oid AND attnum = ANY(indkey))
 FROM pg_index JOIN pg_class c ON c.oid = indrelid
 WHERE indrelid = ANY(%s::oid[]) AND indisunique AND indisvalid AND indimmediate
-    AND indpred IS NULL AND indexprs IS NULL AND (relkind = 'p' OR NOT relhassubclass)"""
+    AND indpred IS NULL AND indexprs IS NULL AND (relkind = 'p' OR NOT relhassubclass)
+    AND NOT EXISTS (
+        SELECT FROM unnest(indkey::int2[], indcollation::oid[]) key(place, compared_by)
+        JOIN pg_attribute ON attrelid = c.oid AND attnum = place WHERE compared_by <> attcollation
+    )"""
 
 _RELATIVES = """
 WITH RECURSIVE family(root, id) AS (

@@ -53,7 +53,7 @@ class SessionVariables(RowCapture):
         if not self._is_compound:
             call.state.execute(reset)
             written = call.run_as(write, call.params, self._read_own_result)
-            return written and Change.decode(call.state.query(f"SELECT {payload}")[0][0])
+            return written and self.decode(call.state.query(f"SELECT {payload}")[0][0])
         steps = f"{write}; SET @cc_written = ROW_COUNT(), @cc_payload = {payload}"
         if outbox:
             record = f"{outbox.insert} VALUES ({outbox.id}, @cc_payload)"
@@ -74,7 +74,7 @@ class SessionVariables(RowCapture):
         count, payload = cursor.fetchone()[0].split(" ", 1)
         cursor.nextset()
         replay.rowcount = int(count)
-        return Change.decode(payload) if replay.rowcount else None
+        return self.decode(payload) if replay.rowcount else None
 
     @cached_property
     def _parts(self) -> tuple[str, str, str]:
@@ -102,9 +102,12 @@ class SessionVariables(RowCapture):
 
     def _note(self, n: int, level: Level) -> str:
         """SQL that adds the row's values to a list, until the list is too long to be used."""
-        row = (
-            f"CONVERT(JSON_ARRAY({self.sql_for(level.columns)}) USING utf8mb4) COLLATE utf8mb4_bin"
+        facts = self.columns.facts.columns
+        # Leading zeros wouldn't be JSON.
+        values = (
+            self.sql_for((c,)) + " + 0" * ("zerofill" in facts[c].type) for c in level.columns
         )
+        row = f"CONVERT(JSON_ARRAY({', '.join(values)}) USING utf8mb4) COLLATE utf8mb4_bin"
         wanted = self._fits(n, level)
         if level.is_by_tenant:
             wanted += f" AND NOT LOCATE({row}, @cc_rows{n})"

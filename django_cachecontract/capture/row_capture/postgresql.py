@@ -85,14 +85,16 @@ class OneStatement(RowCapture):
             replay.rowcount = rows[0][1] if rows else 0
         verb = "INSERT 0" if self.statement.verb == "INSERT" else self.statement.verb
         replay.statusmessage = f"{verb} {replay.rowcount}"
-        return Change.decode(rows[0][-1 if self.statement.returning else 0]) if rows else None
+        return self.decode(rows[0][-1 if self.statement.returning else 0]) if rows else None
 
     @cached_property
     def _form(self) -> _Form:
         statement = self.statement
         # The database may not enforce a key that the model declares.
         is_enforced = any(map(statement.pinned.issuperset, self.columns.facts.unique_keys))
-        is_short = self.columns.is_one_row and (is_enforced or statement.listed_rows == 1)
+        # A function among the VALUES may return a set of rows.
+        lists_one = statement.listed_rows == 1 and statement.head.count("(") == 2
+        is_short = self.columns.is_one_row and (is_enforced or lists_one)
         if is_short and (statement.repeatable or not self.moved):
             return self._for_one_row()
         return self._for_any_rows()
