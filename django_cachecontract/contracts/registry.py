@@ -258,9 +258,9 @@ def mistakes() -> Iterator[tuple[type[Model] | None, InvalidContract]]:
             yield owner, result
 
 
-def find(label: str) -> Contract:
+def find(label: str, *, or_counter: bool = False) -> Contract:
     """The contract named ``app.Model.name``, in any letter case."""
-    known = contracts()
+    known = of_kind(Contract) if or_counter else contracts()
     matches = [known[label]] if label in known else []
     matches = matches or [c for name, c in known.items() if name.lower() == label.strip().lower()]
     if len(matches) != 1:

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from cachebox import LRUCache
 from django import db
 from django.db import router
 from django.db.models import F, QuerySet
 from django.db.models.functions import Coalesce
 
+from ..backends import memory
 from ..backends.redis.client import redis_client
 from ..compat.commit_hooks import first_hook
-from ..context import active_tenant, current_scope, next_sequence
+from ..conf import on_reset
+from ..context import active_tenant, bypass, current_scope, next_sequence
 from ..exceptions import TenantRequired
 from ..freshness.database import open_database
 from ..models import Switch
@@ -31,6 +35,10 @@ from .totals import totals
 logger = logging.getLogger("django_cachecontract")
 
 Key = tuple[Any, ...]
+#: How rows spell the keys that they were asked for by.
+_stored_keys: LRUCache[Hashable, Key] = LRUCache(10_000)
+on_reset(_stored_keys.clear)
+memory.on_clear.append(_stored_keys.clear)
 
 
 class Row(NamedTuple):
@@ -96,10 +104,28 @@ class BoundCounter:
         on = (Switch.Mode.ON, 100)
         return all(switches.get(name, on) == on for name in (Switch.ALL, self.contract.label))
 
-    def row(self, key_id: Key) -> Row:
+    def row(self, key: Key, key_id: Key) -> Row:
         contract, database = self.contract, self.database
+        if str in map(type, key):
+            key_id = self._as_stored(key, key_id)
         address = steps.Address(self.schema, canonical(self.tenant), key_id, contract.places)
         return Row(database.alias, database.identity, contract.label, address.encode())
+
+    def _as_stored(self, key: Key, key_id: Key) -> Key:
+        """Where the database ignores case or accents, a row's adds must still share an address."""
+        contract, database, state = self.contract, self.database, self.state
+        if state.connection.vendor == "sqlite" and state.is_open and not state.pending:
+            return key_id  # A read would forfeit waiting for the write lock.
+        if all(database.has_one_spelling(state, part.field) for part in contract.key_fields):
+            return key_id
+        asked = (database.identity, self.schema, contract.label, key_id)
+        if (stored := _stored_keys.get(asked)) is None:
+            rows: QuerySet[Any] = QuerySet(contract.model, using=database.alias)
+            with state.untracked(), bypass():
+                if not (found := steps.find_rows(contract, rows, [key]).get(key)):
+                    return key_id
+            stored = _stored_keys[asked] = contract.identify((found[0],))[1]
+        return stored
 
     def tenants_rows(self) -> QuerySet[Any]:
         contract = self.contract
@@ -110,7 +136,7 @@ class BoundCounter:
         contract, state = self.contract, self.state
         if not self.has_queue:
             return add_to_column(contract, self.tenants_rows().filter(pk=steps.as_pk(key)), units)
-        row, began = self.row(key_id), next_sequence()
+        row, began = self.row(key, key_id), next_sequence()
         may_wait = contract.max_loss and redis_client() and self.is_switched_on
         if not state.is_open:
             (self.send if may_wait else self._write)(row.address, units)

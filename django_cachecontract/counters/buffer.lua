@@ -41,10 +41,10 @@ function commands.seal()
   return redis.call('HGETALL', sealed)
 end
 
-function commands.drop(id, saved_through)
+function commands.drop(id, highest_saved)
   if redis.call('HGET', sealed, '.id') == id then redis.call('DEL', sealed) end
-  if tonumber(redis.call('GET', last_id) or 0) < tonumber(saved_through) then
-    redis.call('SET', last_id, saved_through)
+  if tonumber(redis.call('GET', last_id) or 0) < tonumber(highest_saved) then
+    redis.call('SET', last_id, highest_saved)
   end
 end
 

@@ -1,9 +1,10 @@
 """The adds of a counter with ``max_loss``, while they wait in Redis.
 
 Adds go into the open buffer, whose id is higher than any before it. To save it, a process seals it,
-which ends its changes, and then in one transaction writes its amounts as steps and records its id
-in ``saved_through``. A buffer whose id isn't above that is dropped unread. So no amount is counted
-twice: not by two savers, not after a crash, and not when an old snapshot brings a buffer back.
+which ends its changes, and then in one transaction writes its amounts as steps and records its id.
+A buffer whose id is recorded is dropped unread. So no amount is counted twice: not by two savers,
+not after a crash, and not when an old snapshot brings a buffer back. The latest ids are recorded
+one by one, because in a failover two servers take adds, and their buffers arrive in any order.
 
 Redis refuses an add once the oldest unsaved one is ``max_loss`` old, and the add becomes a step.
 So whatever else has stopped, Redis never holds more than that many seconds of adds.
@@ -97,21 +98,22 @@ class Buffer:
                 fields = dict(
                     zip(map(bytes.decode, reply[::2]), map(int, reply[1::2]), strict=True)
                 )
-                if not fields or (saved_through := self._store(database, state, fields)) is None:
+                if not fields or (highest := self._store(database, state, fields)) is None:
                     return
-                self._redis.run(_SCRIPT, self._keys, ["drop", fields[".id"], saved_through])
+                self._redis.run(_SCRIPT, self._keys, ["drop", fields[".id"], highest])
 
     def _store(
         self, database: Database, state: ConnectionState, fields: dict[str, int]
     ) -> int | None:
         def store(progress: CounterProgress) -> int:
+            saved = steps.Saved(progress.saved_through, progress.saved_lately)
             if progress.nonce != self._nonce:  # These adds were for a database that is gone.
                 _known.pop((database.alias, self._label), None)
-            elif fields[".id"] > progress.saved_through:
+            elif not saved.includes(fields[".id"]):
                 amounts = [item for item in fields.items() if not item[0].startswith(".")]
                 steps.append(database, state, self._label, amounts)
-                progress.saved_through = fields[".id"]
-            return progress.saved_through
+                progress.saved_through, progress.saved_lately = saved = saved.plus(fields[".id"])
+            return saved.highest
 
         steps.progress_of(state, self._label)
         return steps.exclusively(state, self._label, store)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
+from time import perf_counter
 from typing import Any
 
 from django import db
@@ -14,6 +16,8 @@ from ..compat.commit_hooks import first_hooks
 from ..context import bypass, bypassing, current_scope, next_sequence
 from ..models.counters import CounterProgress
 from ..planning.dependency_keys import EVERYTHING, canonical, digest_of, purge_key
+from ..reads import events
+from ..reads.events import Read
 from ..reads.outcomes import Reason
 from ..reads.source import computing
 from . import steps
@@ -31,7 +35,7 @@ class TotalsRead(BoundCounter):
             scope.observer.contract_used(contract, self.tenant, is_partitioned)
         if enclosing := computing.get():
             enclosing.refuse(Reason.UNWATCHED_TABLE)  # No add invalidates anything.
-        rows = {key: self.row(key_id) for key, key_id in keys.items()}
+        rows = {key: self.row(key, key_id) for key, key_id in keys.items()}
         hooks = first_hooks(state.connection, AfterCommit)
         own = {key: [adds[row] for adds in hooks if row in adds] for key, row in rows.items()}
         may_cache = (
@@ -43,10 +47,11 @@ class TotalsRead(BoundCounter):
         )
         slots = {key: totals().slot(row) for key, row in rows.items()} if may_cache else {}
         found = {key: u for key, slot in slots.items() if (u := self._hit(slot)) is not None}
-        counts = tallies.of(contract.label)
-        counts.process += len(found)
-        counts.miss += len(slots) - len(found)
-        counts.bypass += len(rows) - len(slots)
+        hits, misses, bypasses = len(found), len(slots) - len(found), len(rows) - len(slots)
+        counts, started = tallies.of(contract.label), perf_counter()
+        counts.process += hits
+        counts.miss += misses
+        counts.bypass += bypasses
         for some in steps.chunks([key for key in rows if key not in found]):
             when, began = self._moment_seen()
             loaded = self._load({key: rows[key].address for key in some})
@@ -60,6 +65,12 @@ class TotalsRead(BoundCounter):
                     if state.dependency_keys.isdisjoint(depends):
                         total = Total(found[key], when + contract.max_stale, depends, began, ended)
                         totals().replace(slots[key], None, total)
+        if events.listeners:
+            outcomes = +Counter(process=hits, miss=misses, bypass=bypasses)
+            seconds = perf_counter() - started
+            events.tell(
+                Read(contract=contract, outcomes=outcomes, reasons=(), age=0, seconds=seconds)
+            )
         return {
             key: found[key] + sum(add.written + add.held for add in own[key])
             for key in rows
@@ -117,7 +128,7 @@ class TotalsRead(BoundCounter):
             columns = self._columns(keys, folds)
             if all((seen or 0) == waiting.folds for _, seen in columns.values()):
                 break
-        unsaved = [amounts for id, amounts in buffered.items() if id > waiting.saved_through]
+        unsaved = [amounts for id, amounts in buffered.items() if not waiting.saved.includes(id)]
         return {
             key: columns[key][0] + waiting.units.get(digest, 0) + sum(a[place] for a in unsaved)
             for place, (key, digest) in enumerate(zip(keys, digests, strict=True))

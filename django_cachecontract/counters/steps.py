@@ -21,6 +21,7 @@ from .contract import MAX_STEP, CounterContract
 
 #: Values per statement.
 CHUNK = 300
+_MAX_SAVED_LATELY = 50
 Item = TypeVar("Item")
 
 
@@ -88,13 +89,32 @@ def delete(database: Database, state: ConnectionState, ids: Sequence[int]) -> No
         state.execute(sql)
 
 
+class Saved(NamedTuple):
+    """The ids of the buffers that have become steps, as ``CounterProgress`` has them."""
+
+    through: int = 0
+    lately: str = ""
+
+    def includes(self, buffer_id: int) -> bool:
+        return buffer_id <= self.through or str(buffer_id) in self.lately.split()
+
+    def plus(self, buffer_id: int) -> Saved:
+        ids = sorted([*map(int, self.lately.split()), buffer_id])
+        through = max([self.through, *ids[:-_MAX_SAVED_LATELY]])
+        return Saved(through, " ".join(map(str, ids[-_MAX_SAVED_LATELY:])))
+
+    @property
+    def highest(self) -> int:
+        return max([self.through, *map(int, self.lately.split())])
+
+
 class Waiting(NamedTuple):
     """What one statement saw."""
 
     #: The sums of the steps, by digest.
     units: dict[str, int]
     folds: int
-    saved_through: int
+    saved: Saved
 
 
 def waiting(
@@ -102,13 +122,15 @@ def waiting(
 ) -> Waiting:
     progress = f"{database.catalog.prefix or ''}{CounterProgress._meta.db_table}"
     rows = state.query(
-        f"SELECT digest, SUM(amount), 0 FROM {table(database)} WHERE problem = '' "
+        f"SELECT digest, SUM(amount), 0, '' FROM {table(database)} WHERE problem = '' "
         f"AND digest IN ({', '.join(['%s'] * len(digests))}) GROUP BY digest "
-        f"UNION ALL SELECT '', folds, saved_through FROM {progress} WHERE counter = %s",
+        f"UNION ALL SELECT '', folds, saved_through, saved_lately FROM {progress} "
+        "WHERE counter = %s",
         [*digests, label],
     )
-    units = {name: int(total) for name, total, _ in rows}
-    return Waiting(units, units.pop("", 0), max((int(row[2]) for row in rows), default=0))
+    units = {name: int(total) for name, total, *_ in rows}
+    saved = (Saved(int(through), lately) for name, _, through, lately in rows if not name)
+    return Waiting(units, units.pop("", 0), next(saved, Saved()))
 
 
 def progress_of(state: ConnectionState, label: str) -> CounterProgress:

@@ -39,8 +39,9 @@ class CounterProgress(OfThisDatabase):
     counter = models.CharField(max_length=255, primary_key=True)
     # Random. It keeps this database's buffer in Redis apart from other databases'.
     nonce = models.CharField(max_length=32)
-    # The id of the last buffer that was moved from Redis into steps.
+    # The buffers that were moved from Redis into steps: every id up to this one, and those listed.
     saved_through = models.BigIntegerField(default=0)
+    saved_lately = models.CharField(max_length=1000, db_default="")
     # Rises with each transaction that folds, so that a reader can tell if one came between queries.
     folds = models.BigIntegerField(default=0)
     # A Unix time.

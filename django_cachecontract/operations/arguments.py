@@ -16,8 +16,10 @@ ContractReference = Contract | str
 ANY_TENANT = "*"
 
 
-def find_contract(reference: ContractReference) -> Contract:
-    return registry.find(reference) if isinstance(reference, str) else reference
+def find_contract(reference: ContractReference, *, or_counter: bool = False) -> Contract:
+    return (
+        registry.find(reference, or_counter=or_counter) if isinstance(reference, str) else reference
+    )
 
 
 def find_contracts(reference: ContractReference | None) -> list[Contract]:

@@ -16,6 +16,7 @@ from ..capture.delivery import publish
 from ..conf import suggest
 from ..contracts import registry
 from ..contracts.queries_contract import QueriesContract
+from ..counters.contract import counters
 from ..freshness.database import Database
 from ..freshness.listing import LISTING_DELAY
 from ..models import ListedWatch, Switch
@@ -38,6 +39,8 @@ def set_switch(label: ContractReference | None, mode: str, percent: int | str = 
     if chosen == Switch.Mode.OFF and int(share) < 100:
         raise ValueError("A contract is off for every tenant. For some of them, use a canary.")
     name = switch_name(label)
+    if name in counters() and (chosen == Switch.Mode.SHADOW or int(share) < 100):
+        raise ValueError(f"{name} is a counter, which can only be disabled or enabled.")
 
     def store(database: Database, state: ConnectionState) -> None:
         rows = Switch.objects.using(database.alias)
@@ -62,7 +65,7 @@ def switch_name(label: ContractReference | None) -> str:
     if label is None or label == Switch.ALL:
         return Switch.ALL
     try:
-        return find_contract(label).label
+        return find_contract(label, or_counter=True).label
     except LookupError:
         if label in switches():  # It outlived its contract, and must be possible to clear.
             return str(label)
@@ -84,7 +87,7 @@ def purge(
 
 
 def keys_to_purge(contract: ContractReference | None, tenant: object, key: object) -> list[bytes]:
-    found = None if contract is None else find_contract(contract)
+    found = None if contract is None else find_contract(contract, or_counter=True)
     tenant_id, key_id = find_tenant(tenant, found), None
     if key is not None:
         if found is None:

@@ -90,7 +90,7 @@ class Witness:
                 age=max(0.0, clock.now() - self._oldest),
                 seconds=perf_counter() - self._began,
             )
-            _tell(read)
+            tell(read)
 
 
 def note_bypass(contract: Contract, reason: Reason, seconds: float = 0.0) -> None:
@@ -100,9 +100,9 @@ def note_bypass(contract: Contract, reason: Reason, seconds: float = 0.0) -> Non
     counts.events[f"bypass:{reason}"] += 1
     if listeners:
         outcomes, reasons = {Outcome.BYPASS.value: 1}, (reason.value,)
-        _tell(Read(contract=contract, outcomes=outcomes, reasons=reasons, age=0, seconds=seconds))
+        tell(Read(contract=contract, outcomes=outcomes, reasons=reasons, age=0, seconds=seconds))
 
 
-def _tell(read: Read) -> None:
+def tell(read: Read) -> None:
     for listener in tuple(listeners):
         listener(read)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from django.apps import AppConfig
 from django.db import DEFAULT_DB_ALIAS
+from django.db.models.signals import post_migrate
+from django.dispatch import receiver
 
 from ..events import publishing, registry
 from ..events.event import Event
@@ -11,6 +14,18 @@ from ..freshness.database import open_database
 from ..models import Outbox
 from ..models.consumers import Subscription
 from ..outbox import log
+
+#: The outbox rows that were there before any test began.
+_left_by_migrate: set[int] = set()
+
+
+@receiver(post_migrate)
+def _note_what_migrate_left(sender: AppConfig, using: str, **kwargs: object) -> None:
+    if sender.label == Outbox._meta.app_label:
+        database, state = open_database(using)
+        if database.catalog.prefix is not None:
+            with state.untracked():
+                _left_by_migrate.update(Outbox.objects.using(using).values_list("pk", flat=True))
 
 
 def deliver_events(name: str | None = None, *, using: str = DEFAULT_DB_ALIAS) -> list[Event]:
@@ -31,7 +46,7 @@ def deliver_events(name: str | None = None, *, using: str = DEFAULT_DB_ALIAS) ->
             rows = dict(
                 Outbox.objects.using(using).order_by("created").values_list("pk", "payload")
             )
-        seen = set(memory.seen)
+        seen = _left_by_migrate.union(memory.seen)
         changes = [(pk, log.decode(pk, payload)) for pk, payload in rows.items() if pk not in seen]
         found = Feeds(subscriber, using).events(changes)
         if events := [event for pk, _ in changes for event in found.get(pk, ())]:

@@ -4,6 +4,7 @@ from django.db.models import Model
 
 from ..contracts import registry
 from ..contracts.contract import Contract
+from ..counters.counter import Counter
 from ..reads.reader import Reader
 
 
@@ -14,8 +15,8 @@ def contract_of(target: object) -> Contract:
             raise TypeError(f"{target._meta.label} has no CachedQueries. Give Model.cached.name.")
         return found[0]
     if isinstance(target, str):
-        return registry.find(target)
+        return registry.find(target, or_counter=True)
     reader = getattr(target, "cache_reader", lambda: target)()
-    if not isinstance(reader, Reader):
+    if not isinstance(reader, Reader | Counter):
         raise TypeError(f"Give Model.cached.name, a cached function or a label, not {target!r}.")
     return reader.contract

@@ -98,6 +98,35 @@ def test_a_restored_redis_counts_nothing_twice(clip, stack):
     assert column(clip, "plays") == 6
 
 
+def test_two_primaries_buffers_are_saved_in_any_order(clip, stack):
+    """In a failover, the old primary goes on taking adds for a while."""
+    redis = stack.redis.client()
+    add(clip, "plays", 3)
+    [key] = redis.keys("cc-count:*:open")
+    on_the_old_primary = redis.dump(key)
+    redis.delete(key)
+    add(clip, "plays", 2)
+    fold()
+    for _ in range(2):
+        redis.restore(key, 0, on_the_old_primary)
+        assert total(clip, "plays") == 5
+        fold()
+        assert column(clip, "plays") == 5
+
+
+def test_a_buffer_that_was_saved_long_ago_isnt_saved_again(clip, stack, monkeypatch):
+    monkeypatch.setattr(steps, "_MAX_SAVED_LATELY", 2)
+    add(clip, "plays")
+    stack.redis.save()
+    for _ in range(4):
+        fold()
+        add(clip, "plays")
+    fold()
+    stack.redis.restart(data="snapshot")
+    wait_until(lambda: (reconnect(), fold()) and not stack.redis.client().keys("cc-count:*:open"))
+    assert column(clip, "plays") == 5
+
+
 @pytest.mark.parametrize("fault", ["killed", "full"])
 def test_without_redis_adds_are_durable(clip, stack, fault):
     add(clip, "plays")

@@ -8,6 +8,7 @@ from uuid import UUID
 
 import pytest
 from django.core.management import call_command
+from django.core.management.sql import emit_post_migrate_signal
 from django.db import connection, transaction
 
 from django_cachecontract.events import Event
@@ -127,6 +128,14 @@ def test_the_helper_delivers_inside_a_test_case(db, no_subscribers):
     listener.error = KeyError()
     with pytest.raises(KeyError):
         deliver_events()
+
+
+def test_the_helper_leaves_out_what_migrate_changed(db, no_subscribers):
+    Listener("search", [Genre])
+    Genre.objects.create()
+    emit_post_migrate_signal(0, False, "default")
+    later = Genre.objects.create()
+    assert [event.pks for event in deliver_events()] == [(later.pk,)]
 
 
 def test_the_released_document():

@@ -68,6 +68,7 @@ def test_amounts_that_were_set_aside(clip, operator):
     assert alerts() == {("amounts-set-aside", "app.Clip.views", "tests")}
     page = overview(operator)
     assert f"-5 for {clip.pk} of tenant {clip.shop_id}: the column" in page
+    assert "| Set aside | 1 amount |" in command("cards", "app.Clip.views")
     assert "+2 for &lt;b&gt;: the row is deleted" in page
 
     Clip.objects.update(views=8)
@@ -102,9 +103,11 @@ def test_a_subscribers_state_and_controls(listen, staff):
     assert ("subscriber-failing", "search", "tests") in alerts()
     assert "OSError: &lt;i&gt;down" in overview(operator)
     assert "search: OSError: <i>down" in command("status")
+    assert "| Paused | no |\n| Last error | OSError: " in command("cards", "search")
     assert "changes to app.Genre" in command("cards", "search")
 
     assert "subscriber search is paused" in press(operator, "pause", "search", confirmed="1").text
+    assert "| Paused | yes |" in command("cards", "search")
     assert not any(subject == "search" for _, subject, _ in alerts())
     assert "no subscriber" in press(operator, "pause", "other", confirmed="1").text
     listener.error = None

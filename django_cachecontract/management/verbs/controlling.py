@@ -6,6 +6,7 @@ from argparse import ArgumentParser
 
 from ...backends.redis.client import redis_client
 from ...contracts import registry
+from ...contracts.contract import Contract
 from ...models import Switch
 from ...operations import controls, subjects, switches
 from ...operations.arguments import find_contract
@@ -21,7 +22,7 @@ class _SwitchingVerb(Verb):
 
     def run(self, contract: str | None, percent: str = "100", **options: object) -> None:
         label = controls.switch_name(contract)
-        found = registry.contracts().get(label)
+        found = registry.of_kind(Contract).get(label)
         share = str(percent).strip().removesuffix("%")
         text = f"{self.name().capitalize()} {'every contract' if label == Switch.ALL else label}"
         with self.recorded(text + (f" for {share}% of tenants" if share != "100" else ""), found):
@@ -83,7 +84,7 @@ class PurgeVerb(Verb):
     ) -> None:
         if everything == any(given is not None for given in (contract, tenant, key)):
             raise ValueError("Name a contract or a --tenant, or else give --all.")
-        found = None if contract is None else find_contract(contract)
+        found = None if contract is None else find_contract(contract, or_counter=True)
         controls.keys_to_purge(found, tenant, key)
         what = f"{'a key of ' if key else ''}{found.label if found else 'everything'}"
         what += "" if tenant is None else f" for the tenant {tenant}"

@@ -20,7 +20,16 @@ from ...operations.databases import on_each
 from .base import Verb, add_contract, whole_number
 
 
-class DrainVerb(Verb):
+class _OutboxVerb(Verb):
+    def check_outboxes(self, in_a_test: str) -> None:
+        """Raises if there is none, and warns of those that must be left alone."""
+        for alias, is_open in on_each(lambda database, state: state.is_open).items():
+            if is_open:
+                advice = f"In a TestCase, call django_cachecontract.testing.{in_a_test}()."
+                self.command.stderr.write(f"Skipped {alias!r}, which is in a transaction. {advice}")
+
+
+class DrainVerb(_OutboxVerb):
     """Deliver the changes that writers left in the outbox, and fold counters."""
 
     @staticmethod
@@ -30,7 +39,7 @@ class DrainVerb(Verb):
         group.add_argument("--discard", metavar="COUNTER", help=f"first delete {amounts}")
 
     def run(self, retry: str | None, discard: str | None, **options: object) -> None:
-        on_each(lambda database, state: None)  # Says so if there is no outbox.
+        self.check_outboxes("fold_counters")
         if given := retry or discard:
             try:
                 label = counters.find(given)
@@ -47,7 +56,7 @@ class DrainVerb(Verb):
         self.say(f"Delivered {count(delivered, 'change')}." if redis else "Tidied the outbox.")
 
 
-class PublishVerb(Verb):
+class PublishVerb(_OutboxVerb):
     """Give subscribers the events that wait for them. Or pause, resume or resend to one."""
 
     CONTROLS = {
@@ -64,7 +73,7 @@ class PublishVerb(Verb):
             group.add_argument(f"--{name}", action="store_true", help=act.__doc__)
 
     def run(self, subscriber: str | None, **options: object) -> None:
-        on_each(lambda database, state: None)  # Says so if there is no outbox.
+        self.check_outboxes("deliver_events")
         try:
             names = [each.name for each in subscribers.chosen(subscriber)]
         except LookupError as error:
