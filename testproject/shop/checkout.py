@@ -26,7 +26,8 @@ def find_coupon(code: str) -> Coupon | None:
 def place_order(product_id: int, *, attempt: UUID, **details) -> Order:
     """The same form, sent again by a double click, gets the order that it placed before."""
     signed = salted_hmac("order", repr((attempt, product_id, details)), algorithm="sha256")
-    reference = UUID(bytes=signed.digest()[:16])
+    # MariaDB refuses some values whose version and variant no UUID has.
+    reference = UUID(bytes=signed.digest()[:16], version=4)
     try:
         return _place_new_order(reference, product_id, **details)
     except (IntegrityError, ValidationError):  # The first click may have taken the last one.
