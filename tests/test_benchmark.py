@@ -5,6 +5,7 @@ import subprocess
 import sys
 from collections import Counter
 from dataclasses import replace
+from importlib.util import find_spec
 from io import StringIO
 from pathlib import Path
 
@@ -33,10 +34,6 @@ def benchmark(*arguments):
     return output.getvalue()
 
 
-def package_path():
-    return Path(sys.modules["django_cachecontract"].__file__)
-
-
 def test_every_workload_gets_right_answers(programs):
     arguments = ["benchmark", "--quick", "--only", "all", "--against", "orm", "handwritten"]
     done = subprocess.run(
@@ -63,7 +60,8 @@ def test_a_missing_peer_is_reported_as_left_out(programs, monkeypatch):
 
 def test_another_commit_takes_turns_with_its_own_code(programs):
     with runner.running(["ours", "ours before"], commit=RELEASE) as (workers, _):
-        ours, before = (worker.submit(package_path).result() for worker in workers.values())
+        found = [worker.submit(find_spec, "django_cachecontract") for worker in workers.values()]
+        ours, before = (Path(each.result().origin) for each in found)
         [medians], _ = runner.measure(WORKLOADS["row"], workers, quick=True)
     assert ours.is_relative_to(ROOT) and not before.is_relative_to(ROOT)
     [row] = report.rows(WORKLOADS["row"], [medians], others=[])

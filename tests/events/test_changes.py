@@ -11,7 +11,7 @@ from django.core.management import call_command
 from django.core.management.sql import emit_post_migrate_signal
 from django.db import connection, transaction
 
-from django_cachecontract.events import Event
+from django_cachecontract.events import Event, registry
 from django_cachecontract.events.feeds import Feeds
 from django_cachecontract.events.registry import find
 from django_cachecontract.testing.events import deliver_events
@@ -107,11 +107,15 @@ def test_both_tables_of_an_inheriting_model(listen, shops):
 def test_outside_writers(listen, shops, stack):
     record = Record.objects.create(shop_id=shops[0])
     listener = listen("app.record", outside_writers=True)
-    stack.callback(call_command, "cachecontract", "triggers", "uninstall", stdout=StringIO())
-    call_command("cachecontract", "triggers", "install", stdout=StringIO())
-    listener.events()
-    stack.raw_connection().cursor().execute(f"UPDATE app_record SET shop_id = {shops[1]}")
-    assert listener.heard() == {(shop, record.pk) for shop in shops}
+    try:
+        call_command("cachecontract", "triggers", "install", stdout=StringIO())
+        listener.events()
+        stack.raw_connection().cursor().execute(f"UPDATE app_record SET shop_id = {shops[1]}")
+        assert listener.heard() == {(shop, record.pk) for shop in shops}
+    finally:  # Later tests share the database, and need the contracts' own triggers.
+        registry._declared.clear()
+        registry.note_change()
+        call_command("cachecontract", "triggers", "install", stdout=StringIO())
 
 
 def test_the_tenant_model_is_its_own_tenant(no_subscribers):
