@@ -117,7 +117,7 @@ class Reader(Generic[Value]):
         cache = self._cache(True, alias, tenant)
         assert cache
         witness = _witness(cache) if listeners or computing.get() else None
-        if cache.get_ready(key_id, True) and (entry := cache.hit(key_id, witness)):
+        if cache.get_ready(key_id, True, True) and (entry := cache.hit(key_id, witness)):
             if witness:
                 witness.report()
             return self._only({}) if entry.absent else entry.copy()
@@ -286,7 +286,7 @@ class Reader(Generic[Value]):
         if cache is None:
             return await sync_to_async(self._read_many)(keys, given, alias, tenant)
         witness = _witness(cache) if listeners or computing.get() else None
-        if cache.lacks_only_a_check(keys[0][1]):
+        if cache.lacks_only_a_check(keys[0][1], len(keys) == 1):
             await cache.follower.try_catching_up()
         found, missing = cache.hits(keys, False, witness)
         if missing:

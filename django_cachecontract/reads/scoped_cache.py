@@ -136,13 +136,13 @@ class ScopedCache:
             and own_writes.isdisjoint(depends_on)
         )
 
-    def get_ready(self, first: Hashable, may_block: bool) -> bool:
+    def get_ready(self, first: Hashable, may_block: bool, is_alone: bool = False) -> bool:
         """Do the freshness check if Redis alone can. Returns whether ``hit()`` may be tried."""
         if self.bypass or bypassing.get():
             return False
         follower, bound = self.follower, self.bound
         if follower.synced < self.check_after:
-            if may_block and self.lacks_only_a_check(first):
+            if may_block and self.lacks_only_a_check(first, is_alone):
                 follower.catch_up_with_ledger()
             if follower.synced < self.check_after:
                 return False
@@ -159,13 +159,12 @@ class ScopedCache:
             self.fresh_as_of, self.oldest = fresh_as_of, min(fresh_as_of, self.oldest)
         return bound.revision == bound.catalog.revision
 
-    def lacks_only_a_check(self, first: Hashable) -> bool:
-        """With nothing in memory, the fetch from Redis does the freshness check on its way."""
-        return (
-            self.follower.synced < self.check_after
-            and not (self.bypass or bypassing.get())
-            and (self.prefix, first) in self.partition.entries
-        )
+    def lacks_only_a_check(self, first: Hashable, is_alone: bool) -> bool:
+        """With nothing to serve in memory, a fetch from Redis does the check on its way."""
+        if self.follower.synced >= self.check_after or self.bypass or bypassing.get():
+            return False
+        entry = self.partition.entries.get((self.prefix, first))
+        return entry is not None and (not is_alone or self.is_valid(entry, clock.now()))
 
     def hit(self, key_id: Hashable, witness: Witness | None) -> Entry | None:
         """The entry, if it can be served as it is. For use straight after ``get_ready()``."""
@@ -198,7 +197,7 @@ class ScopedCache:
         missing: list[KeyAndId] = []
         hit = self.hit
         for start in range(0, len(keys), CHUNK):
-            if not self.get_ready(keys[start][1], may_block):
+            if not self.get_ready(keys[start][1], may_block, len(keys) == 1):
                 return found, [*missing, *keys[start:]]
             for key, key_id in keys[start : start + CHUNK]:
                 entry = hit(key_id, witness)
@@ -238,8 +237,10 @@ class ScopedCache:
         bound = self.bound
         if self.bypass or bound.is_outdated or not self.follower.stamp.position:
             return False
-        # A write of one's own, or an existence filter, may keep the key away from Redis.
-        return not (uncommitted or bound.has_filter or self.holds(key_id))
+        if uncommitted or bound.has_filter:  # Either may keep the key away from Redis.
+            return False
+        entry = self.in_memory(key_id) or self.memo.get(key_id)
+        return entry is None or not self.is_valid(entry, clock.now())
 
     def in_memory(self, key_id: Hashable) -> Entry | None:
         self.partition = memory().partitions.get(self.partition_name, NO_PARTITION)

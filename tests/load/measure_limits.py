@@ -98,7 +98,7 @@ def test_the_first_request_after_other_writes(stack, spare):
         open_database("default")[0].follower.ledger,
         Meter(redis=stack.redis.process.pid),
     )
-    for words in [0, 5_000, 30_000, 60_000, 180_000] * 5:
+    for words in [0, 5_000, 15_000, 30_000, 180_000] * 5:
         for _ in range(words // 5_000):
             ledger.deliver(b"", [os.urandom(5_000 * WORD)], [])
         writer.call(rename, spare), writer.call(drain), cache.delete(spare.pk)

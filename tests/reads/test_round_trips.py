@@ -160,6 +160,18 @@ def test_a_row_that_only_redis_has_needs_no_database_connection(stack, product):
     assert tallies.totals() - before == {"redis": 1}
 
 
+def test_a_row_that_is_known_to_be_invalid_takes_no_separate_check(stack, product):
+    rename(product.pk, "new")
+    assert stack.process().call(read, product) == "new"
+    drain_outbox()
+    exchange = RedisConnection.exchange
+    with mock.patch.object(
+        RedisConnection, "exchange", autospec=True, side_effect=exchange
+    ) as sent:
+        assert read(product) == "new"
+    assert sent.call_count == 1
+
+
 def test_a_row_from_redis_isnt_served_under_an_old_watermark(stack, product):
     memory().clear()
     with mock.patch(DELIVERY):
