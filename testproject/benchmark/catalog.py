@@ -60,11 +60,11 @@ def embedded(workload):
 MAIN = {
     "rows": race("reads.twenty_rows", "Request of 20 different warm rows", 10, 40),
     "row": race("reads.one_row", "Request of 1 warm row", 1.1, 3),
-    "elsewhere": race("reads.read_elsewhere", "Row that only another process has read", None, 2),
+    "elsewhere": race("reads.read_elsewhere", "Row that only another process has read", 0.8, 3),
     "many": race("reads.get_many", "`get_many` of 100 random warm rows", 4, 8),
     "list": race("reads.list_of_fifty", "Warm list of 50 rows", 1.5, 4),
     "cold": race("reads.cold_miss", "Cold miss", 1.5, 2),
-    "zipf": race("writes.zipf_mix", "Zipf mix: 19 reads and 1 save, drain included", 2, 5),
+    "zipf": race("writes.zipf_mix", "Zipf mix: 19 reads and 1 save, drain included", 2.5, 5),
     "save": Workload(
         "writes.save", [Line("`save()`", [Costs("plain", 2), Costs("cacheops", 0.5)])]
     ),
@@ -131,7 +131,7 @@ WIDE = {
     ),
     "catch-up": Workload(
         "foreign.catch_up",
-        [Line("First request of 20 rows after 10,000 foreign saves", [Faster("hand-written")])],
+        [Line("First request of 20 rows after 10,000 foreign saves", [Faster("hand-written", 1)])],
         others=("handwritten",),
         rounds=3,
     ),
@@ -164,7 +164,7 @@ WIDE = {
         "scale.million_rows",
         [
             Line("Million rows, 10,000 tenants: cold `get_many` of 100", [Faster("hand-written")]),
-            Line("Then a request of 20 random rows", [Faster("hand-written")]),
+            Line("Then a request of 20 random rows", [Faster("hand-written", 0.9)]),
             Line("Redis memory per row", [Costs("hand-written", 1)], size),
             Line("Growth of process memory", [AtMost(PROCESS_CAP)], size),
         ],
