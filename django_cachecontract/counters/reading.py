@@ -67,9 +67,11 @@ class TotalsRead(BoundCounter):
                         totals().replace(slots[key], None, total)
         if events.listeners:
             outcomes = +Counter(process=hits, miss=misses, bypass=bypasses)
-            seconds = perf_counter() - started
+            now, seconds = clock.now(), perf_counter() - started
+            held = [kept.expires for slot in slots.values() if (kept := slot.total)]
+            age = now - min(held) + contract.max_stale if hits and held else 0
             events.tell(
-                Read(contract=contract, outcomes=outcomes, reasons=(), age=0, seconds=seconds)
+                Read(contract=contract, outcomes=outcomes, reasons=(), age=age, seconds=seconds)
             )
         return {
             key: found[key] + sum(add.written + add.held for add in own[key])

@@ -66,6 +66,8 @@ class Catalog:
         self.checked = clock.NEVER
         #: The copy is known to be wrong unless it was checked at or after this time.
         self.changed = clock.NEVER
+        #: As ``checked``, but a later failure to read the database doesn't set it back.
+        self._last_read = clock.NEVER
         #: A new connection may lead to another server, or to a database that was made anew.
         self.reconnected = False
         self.tables = TableFactsCache(on_change=self._tables_changed)
@@ -80,6 +82,11 @@ class Catalog:
 
     def is_current(self, max_age: float = MAX_AGE) -> bool:
         return self.checked >= self.changed and clock.now() - self.checked < max_age
+
+    @property
+    def lacks_announced_change(self) -> bool:
+        """Whether this process has heard of a switch, say, and hasn't been able to read it."""
+        return self._last_read < self.changed
 
     def expire(self, when: float) -> None:
         self.changed = max(self.changed, when)
@@ -141,7 +148,7 @@ class Catalog:
             # Another thread may have brought a later copy.
             if when >= self.checked or (is_behind and not self.is_current()):
                 self._adopt(contents)
-                self.checked = when
+                self.checked = self._last_read = when
 
     def _locate(self, state: ConnectionState) -> None:
         found = state.dialect.locate(state.query) if state.supported else None

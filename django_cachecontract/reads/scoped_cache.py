@@ -154,8 +154,8 @@ class ScopedCache:
             # An ageing watermark is renewed at a first read, before anyone has to wait for it.
             if self.oldest == inf and now - fresh_as_of >= self.max_stale / 2:
                 return False
-            if bound.catalog.checked < bound.catalog.changed:
-                return False  # A switch has been announced, and nobody has read it yet.
+            if bound.catalog.lacks_announced_change:
+                return False
             self.fresh_as_of, self.oldest = fresh_as_of, min(fresh_as_of, self.oldest)
         return bound.revision == bound.catalog.revision
 

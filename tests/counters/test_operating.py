@@ -29,8 +29,9 @@ def test_one_counter_can_be_taken_off_redis(clip):
 @pytest.mark.stacks("sqlite-embedded")
 def test_a_purged_total_is_read_again(clip):
     views = Clip.cached.views
-    with assert_misses(1, views), assert_hits(1, "app.Clip.views"):
+    with assert_misses(1, views), assert_hits(1, "app.Clip.views") as reads:
         assert views.get(clip.pk) == views.get(clip.pk) == 0
+    assert reads[0].age == 0 < reads[1].age
     command("purge", "app.Clip.views", "--tenant", clip.shop_id, "--key", clip.pk)
     with assert_misses(1):
         views.get(clip.pk)

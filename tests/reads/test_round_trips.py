@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 from asgiref.sync import async_to_sync
 from django.core.management import call_command
+from django.db import OperationalError
 
 from django_cachecontract import clock, scope, tallies, tenant
 from django_cachecontract.backends.memory import memory
@@ -13,6 +14,7 @@ from django_cachecontract.backends.redis.client import redis_client
 from django_cachecontract.backends.redis.connection import RedisConnection
 from django_cachecontract.freshness import ledger_follower
 from django_cachecontract.freshness.catalog import Catalog
+from django_cachecontract.freshness.database import open_database
 from django_cachecontract.operations import keyspace
 from django_cachecontract.reads import reader
 from django_cachecontract.tasks import drain_outbox
@@ -196,6 +198,17 @@ def test_a_lease_outlasts_news_of_the_catalog(stack, product):
     memory().clear()
     with loads() as seen:
         assert (read(other), seen) == ("other", [])
+
+
+def test_a_failure_to_read_the_catalog_doesnt_stop_hits(stack, product):
+    database, state = open_database("default")
+    database.catalog.expire(clock.now())
+    assert read(product) == "old"
+    drain_outbox()
+    with mock.patch.object(Catalog, "_read", side_effect=OperationalError):
+        with pytest.raises(OperationalError):
+            database.refresh(state, 0)
+        assert read(product) == "old"
 
 
 @pytest.mark.parametrize("tier", ["process", "redis"])
