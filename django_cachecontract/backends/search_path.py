@@ -67,7 +67,7 @@ class SearchPath:
             connection.ensure_connection()  # Connecting resets the schema, and may choose another.
         if self.is_local or None in self.parts.values():
             return None
-        return f"{self.parts.get('path', '')}{self.parts.get('role', '')}" if self.parts else ""
+        return f"{self.parts.get('path', '')}{self.parts.get('role', '')}"
 
     def give_up(self, reason: str) -> None:
         alias = self._connection.alias

@@ -54,8 +54,9 @@ class TableFactsCache:
 
     def get_one(self, state: ConnectionState, name: str) -> TableFacts | None:
         held = self._known_to(state)
-        is_recent = clock.now() - held.checked < CHECK_EVERY
-        return (is_recent and held.facts.get(name)) or self.get(state, [name]).get(name)
+        self._recheck(state, held)
+        facts = held.facts  # Another thread may replace them.
+        return facts[name] if name in facts else self.get(state, [name]).get(name)
 
     def recheck(self, state: ConnectionState) -> None:
         if self._by_session:
@@ -70,7 +71,7 @@ class TableFactsCache:
         self._on_change(False)  # So that whoever relies on the facts asks again.
 
     def _known_to(self, state: ConnectionState) -> _Known:
-        key: object = state.search_path.current()
+        key: object = state.schema
         if key is None or state.search_path.has_changed_role:
             key = state.dialect.session_key(state.query)
         if (held := self._by_session.get(key)) is None:

@@ -32,7 +32,7 @@ class Tidied(NamedTuple):
 
 def tidy(state: ConnectionState, prefix: str) -> Tidied:
     """Number one batch of rows, and delete some of the batches that are past retention."""
-    rows, extent = f"{prefix}cachecontract_outbox", f"{prefix}cachecontract_log"
+    rows, extent = log.table(prefix), f"{prefix}cachecontract_log"
     query, dialect = state.query, state.dialect
     waiting = f"SELECT mark FROM {rows} WHERE {log.unnumbered_sql(state, prefix)}"
     oldest = (
